@@ -34,6 +34,7 @@ class Framing:
     min_area: float = 0.08
     shift: int = 4
     flip: bool = True
+    alternate_flips: bool = False  # each picture is mirrored in every second epoch, and not at random
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # one value makes the pictures grey
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
@@ -95,7 +96,10 @@ class Pictures(Source):
         if inputs.shape[-1] != size:
             inputs = F.interpolate(inputs, (size, size), mode=framing.interpolation, antialias=True)
         if request.train and framing.flip:
-            mirrored = torch.from_numpy(np.flatnonzero(draws[:, 0] < 0.5))
+            coins = draws[:, 0]
+            if framing.alternate_flips:
+                coins = (request._replace(epoch=0).uniform("flip", 1)[:, 0] + request.epoch / 2) % 1
+            mirrored = torch.from_numpy(np.flatnonzero(coins < 0.5))
             inputs[mirrored] = inputs[mirrored].flip(3)
         if request.algorithms:
             inputs = torch.stack([request.augment(*pair) for pair in zip(inputs, indices, strict=True)])

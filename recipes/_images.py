@@ -56,6 +56,8 @@ class ImageRecipe(Recipe):
     """The largest move, in pixels."""
     flip: bool = True
     """Mirror half of the training pictures. Turn it off where left and right matter."""
+    alternate_flips: bool = False
+    """Mirror each picture in every second epoch, and not at random (Jordan 2024)."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
