@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from data import layout
+from data import layout, watch
 from data.download import download
 from data.labelled import Found, in_memory
 from vivace.errors import VivaceError, check
@@ -80,8 +80,11 @@ def members_of(path: Path) -> dict[str, bytes]:
         files = [
             Path(entry) for entry in layout.entries(path) if entry.is_file() and MEMBER.fullmatch(entry.name.lower())
         ]
+        for file in files:
+            watch.note(file)
         return {file.name.lower(): file.read_bytes() for file in files}
     members = {}
+    watch.note(path)
     with tarfile.open(path) as archive:
         for member in archive:
             if MEMBER.fullmatch(name := Path(member.name).name) and (file := archive.extractfile(member)):

@@ -1,15 +1,17 @@
 """From an image file to uint8 pixels, upright and in RGB."""
 
+import io
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
+from data import jpeg
 from vivace.errors import VivaceError
 
 # Pillow cannot read HEIC. It is listed so that such photos are refused by name, not passed over.
@@ -27,18 +29,22 @@ TURNS = {
 }
 
 
+def unreadable(path: str, reason: object) -> VivaceError:
+    return VivaceError(f"{path} cannot be read as an image ({reason}). Save it as JPEG or PNG, or remove it.")
+
+
 @contextmanager
-def opened(path: str) -> Iterator[Image.Image]:
+def opened(path: str, content: bytes | None = None) -> Iterator[Image.Image]:
     """The file with only its header read. Whatever goes wrong in decoding it becomes an error that names it."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        with Image.open(path if content is None else io.BytesIO(content), formats=FORMATS) as image:
             yield image
     except VivaceError:
         raise
+    except UnidentifiedImageError as error:
+        raise unreadable(path, "its format is not known") from error
     except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
-        raise VivaceError(
-            f"{path} cannot be read as an image ({error}). Save it as JPEG or PNG, or remove it."
-        ) from error
+        raise unreadable(path, error) from error
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
@@ -65,9 +71,44 @@ def pixels(image: Image.Image, scale: float = 1.0) -> Tensor:
     return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB"))).permute(2, 0, 1)
 
 
+class Encoded:
+    """A picture in memory whose size is known before it is decoded. `name` is for messages."""
+
+    def __init__(self, content: bytes, name: str) -> None:
+        self.content, self.name, self.header = content, name, jpeg.header(content)
+        if self.header and not self.header.tagged:
+            self.width, self.height = self.header[:2]
+            return
+        with opened(name, content) as image:
+            self.width, self.height = upright_size(image)
+            if image.getexif().get(ExifTags.Base.Orientation) in TURNS:
+                self.header = None
+
+    def pixels(self, scale: float = 1.0, bottom: int | None = None) -> np.ndarray:
+        """(H, W, 3), as `pixels` gives it. The rows from `bottom` on, counted at full size, may be missing."""
+        if self.header and jpeg.simplejpeg:
+            shrink = shrinkage(self.width, self.height, scale)
+            with suppress(ValueError):  # such as a rare subsampling
+                return jpeg.top_rows(self.content, self.header, shrink, (bottom or self.height) // shrink + 1)
+        with opened(self.name, self.content) as image:
+            return pixels(image, scale).permute(1, 2, 0).numpy()
+
+
+def shrinkage(width: int, height: int, scale: float) -> int:
+    """By how much a JPEG is shrunk while it is decoded for that scale."""
+    most = min(width // math.ceil(width * scale), height // math.ceil(height * scale))
+    return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
+
+
+def resized(pixels: np.ndarray, height: int, width: int, mode: str = "bilinear") -> Tensor:
+    """From (H, W, C) to (1, C, height, width). Antialiased, as Pillow resizes, and faster."""
+    # Every stride must say channels-last, that of the batch too, or torch unpacks the channels and packs them again.
+    batch = torch.from_numpy(np.ascontiguousarray(pixels).reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
+    return F.interpolate(batch, (height, width), mode=mode, antialias=True)
+
+
 def resize(picture: Tensor, height: int, width: int, mode: str = "bilinear") -> Tensor:
-    """Antialiased, as Pillow resizes, and faster."""
+    """The same for a picture (C, H, W)."""
     if picture.shape[1:] == (height, width):
         return picture
-    batch = picture[None].contiguous(memory_format=torch.channels_last)
-    return F.interpolate(batch, (height, width), mode=mode, antialias=True)[0]
+    return resized(picture.permute(1, 2, 0).numpy(), height, width, mode)[0]

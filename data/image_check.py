@@ -4,6 +4,7 @@ import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -11,36 +12,47 @@ import numpy as np
 from data import decode
 from data.cache import cache_folder
 from data.labelled import Labelled, key_of
+from data.records import Records, encoded
 from vivace import files
 from vivace.errors import VivaceError, check
 
 CHUNK = 256
+SIZE_AND_TIME = attrgetter("st_size", "st_mtime_ns")
 
 
-def examine(path: str) -> int | str:
-    """The file's key, or what is wrong with it."""
+def examine(pictures: np.ndarray | Records, index: int) -> int | str:
+    """The picture's key, or what is wrong with it."""
     try:
-        with decode.opened(path) as image:
-            decode.pixels(image, 1 / 8)
-            return key_of(Path(path).read_bytes())
+        image = encoded(pictures, index)
+        # By Pillow, which notices data that ends too soon.
+        with decode.opened(image.name, image.content) as opened:
+            decode.pixels(opened, 1 / 8)
+        return key_of(image.content)
     except VivaceError as error:
         return str(error)
 
 
-def cache_file(paths: np.ndarray) -> Path:
-    digest = hashlib.sha256(paths.tobytes())
-    for path in paths.tolist():
-        with suppress(OSError):  # such as a link to nothing, which `examine` reports
-            found = os.stat(path)
-            digest.update(b"%d %d " % (found.st_size, found.st_mtime_ns))
+def cache_file(pictures: np.ndarray | Records) -> Path:
+    digest = hashlib.sha256(np.ascontiguousarray(pictures.rows if isinstance(pictures, Records) else pictures).data)
+    paths = np.array(list(map(os.fsencode, pictures.store.paths))) if isinstance(pictures, Records) else pictures
+    if isinstance(pictures, Records):
+        digest.update(paths.data)
+    for start in range(0, len(paths), 1 << 14):
+        stamps = []
+        for path in paths[start : start + (1 << 14)].tolist():
+            try:
+                stamps.append(b"%d %d " % SIZE_AND_TIME(os.stat(path)))
+            except OSError:  # such as a link to nothing, which `examine` reports
+                continue
+        digest.update(b"".join(stamps))
     return cache_folder("checked") / f"{digest.hexdigest()}.v1.npy"
 
 
-def examine_all(paths: np.ndarray) -> tuple[np.ndarray, list[str]]:
+def examine_all(paths: np.ndarray | Records) -> tuple[np.ndarray, list[str]]:
     """Each file's key, zero where it is broken, and the messages for the broken ones."""
 
     def chunk(start: int) -> list[int | str]:
-        return [examine(os.fsdecode(path)) for path in paths[unknown[start : start + CHUNK]].tolist()]
+        return [examine(paths, index) for index in unknown[start : start + CHUNK].tolist()]
 
     # The cache only saves time, so a home folder that is read-only must not stop the run.
     cached, keys = None, np.zeros(len(paths), np.uint64)
@@ -61,7 +73,7 @@ def examine_all(paths: np.ndarray) -> tuple[np.ndarray, list[str]]:
 
 def checked(samples: Labelled, skip: bool, notes: list[str]) -> Labelled:
     """The samples that can be read, with their keys."""
-    if samples.pictures.ndim > 1:
+    if samples.keys.all():
         return samples
     keys, broken = examine_all(samples.pictures)
     if broken:

@@ -1,12 +1,13 @@
 """Which picture has which label, in a folder as people have it."""
 
+import itertools
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
 
-from data import image_labels, layout
+from data import image_labels, layout, watch
 from data.decode import SUFFIXES
 from data.labelled import Found, Labelled
 from vivace.errors import check
@@ -15,13 +16,14 @@ IMAGENET = "ILSVRC/Data/CLS-LOC"
 
 
 def picture_folders(root: Path) -> list[Path]:
-    return [Path(e) for e in layout.entries(root) if e.is_dir() and next(layout.walk(e.path, SUFFIXES), None)]
+    return [Path(e) for e in layout.entries(root) if e.is_dir() and layout.holds(e.path, SUFFIXES)]
 
 
 def inner_root(root: Path, classes: Collection[str]) -> Path:
     """Step into the folders that unpacking an archive wraps around the data."""
     for _ in range(layout.DEEPEST):
         for nested in (IMAGENET, IMAGENET.partition("/")[2]):
+            watch.note(root / nested)
             if (root / nested).is_dir():
                 return root / nested
         folders = picture_folders(root)
@@ -54,6 +56,19 @@ def find_splits(root: Path) -> dict[str, Path]:
     return splits or {"all": root}
 
 
+def labelled(by_class: dict[str, list[str]]) -> Labelled:
+    """In one order whatever the layout, and as arrays: a million Python strings would be copied into each worker."""
+    names, parts = sorted(by_class), []
+    for name in names:
+        paths = sorted(by_class[name])
+        joined, folder = "\0".join(paths), os.path.join(os.path.dirname(paths[0]), "")
+        if not paths[-1].startswith(folder) or joined.count(os.sep) != len(paths) * folder.count(os.sep):
+            joined = "\0".join(sorted(paths, key=os.path.basename))  # they are in several folders
+        parts.append(np.array(os.fsencode(joined).split(b"\0")))
+    labels = np.repeat(names, list(map(len, parts)))
+    return Labelled(np.concatenate(parts), labels, np.zeros(len(labels), np.uint64))
+
+
 def read_folder(source: Path, classes: Collection[str], with_test: bool, skip: bool) -> Found:
     """`source` is a folder or a label file. `classes` are those of the network being scored, if one is."""
     given = source if source.is_dir() else source.parent
@@ -64,35 +79,38 @@ def read_folder(source: Path, classes: Collection[str], with_test: bool, skip: b
 
     def tables(splits: Iterable[str]) -> list[Path]:
         places = [p for split in splits for p in (folders[split], *folders[split].parents) if p.is_relative_to(given)]
-        return [source] if source.is_file() else image_labels.label_files(places)
+        found = [source] if source.is_file() else image_labels.label_files(places)
+        for table in found:
+            watch.note(table)
+        return found
 
     notes: list[str] = []
-    pairs: dict[str, list[tuple[str, str]]] = {}
+    grouped: dict[str, dict[str, list[str]]] = {}  # for each split and class, its paths
     flat: dict[str, list[str]] = {}  # the splits whose folders do not give their labels
+
+    def add(pairs: image_labels.Pairs) -> None:
+        for split, rows in pairs.items():
+            paths = grouped.setdefault(split, {})
+            for path, label in rows:
+                paths.setdefault(label, []).append(path)
+
     for split, folder in folders.items():
         below, loose = list_folder(folder)
-        foldered = [(path, name) for name, paths in below.items() for path in paths]
-        check(foldered or loose or split == "test", f"{folder} holds no images. Put them there, or check --data.")
+        count = sum(map(len, below.values()))
+        check(count or loose or split == "test", f"{folder} holds no images. Put them there, or check --data.")
         is_class = any(name in classes or (split != "all" and name not in ("images", folder.name)) for name in below)
-        by_class = None
-        if source.is_dir() and (len(below) > 1 or is_class) and len(loose) <= max(1, len(foldered) // 10):
-            by_class = image_labels.consult(foldered, tables([split])) if split == "all" else {split: foldered}
-        if by_class:
-            pairs |= by_class
-            if loose:
-                notes.append(f"Left out {len(loose)} images that are in no class folder, such as {loose[0]}.")
-        elif foldered or loose:
-            flat[split] = [*loose, *(path for path, _ in foldered)]
+        by_class = source.is_dir() and (len(below) > 1 or is_class) and len(loose) <= max(1, count // 10)
+        if by_class and split == "all" and (beside := tables([split])):
+            pairs = image_labels.consult([(path, name) for name, paths in below.items() for path in paths], beside)
+            by_class = bool(pairs)
+            add(pairs or {})
+        elif by_class:
+            grouped[split] = below
+        if by_class and loose:
+            notes.append(f"Left out {len(loose)} images that are in no class folder, such as {loose[0]}.")
+        elif not by_class and (count or loose):
+            flat[split] = [*loose, *itertools.chain.from_iterable(below.values())]
     if flat.keys() - {"test"} or (flat and with_test):
-        for split, rows in image_labels.read_labels(flat, folders, tables(flat), given, skip, notes).items():
-            pairs.setdefault(split, []).extend(rows)
-    check(pairs, f"{source} holds no labelled images. Check the path given to --data.")
-
-    def labelled(rows: list[tuple[str, str]]) -> Labelled:
-        # In one order whatever the layout, and as arrays: a million Python strings would be copied into each worker.
-        paths, labels = zip(*sorted(rows, key=lambda row: (row[1], os.path.basename(row[0]), row[0])), strict=True)
-        return Labelled(
-            np.array([os.fsencode(path) for path in paths]), np.array(labels), np.zeros(len(paths), np.uint64)
-        )
-
-    return Found({split: labelled(rows) for split, rows in pairs.items()}, notes=notes)
+        add(image_labels.read_labels(flat, folders, tables(flat), given, skip, notes))
+    check(grouped, f"{source} holds no labelled images. Check the path given to --data.")
+    return Found({split: labelled(paths) for split, paths in grouped.items()}, notes=notes)

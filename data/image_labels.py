@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from data import layout
+from data import layout, watch
 from data.decode import SUFFIXES
 from data.label_table import WNID, Index, Labels, Unclear, folded, read_table
 from vivace.errors import VivaceError, check
@@ -104,6 +104,8 @@ def read_labels(
     """The labels of the pictures in `flat`. Beside other splits, test pictures may go without."""
     everything = [path for paths in flat.values() for path in paths]
     labels = from_tables(flat, folders, tables, skip, notes)
+    for file in (root / DEVKIT_TRUTH, (root / DEVKIT_TRUTH).with_name("meta.mat")):
+        watch.note(file)
     if not labels and (root / DEVKIT_TRUTH).is_file():
         labels = devkit_labels(root / DEVKIT_TRUTH, everything)
     if not labels:

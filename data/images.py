@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from data import builtin_images, cifar, image_folder, layout, mnist
+from data.found_cache import remembered
 from data.image_check import checked
 from data.label_table import folded
-from data.labelled import Found, Labelled
+from data.labelled import Found, Labelled, numbered
 from data.pictures import Framing, Pictures
 from vivace.errors import VivaceError, check
 from vivace.recipe import Builtin
@@ -20,30 +21,32 @@ VALIDATION_SHARE = 0.1
 WITNESSES = 16
 
 
-def find(source: str | Builtin, classes: Sequence[str], skip: bool) -> Found:
+def find(source: str | Builtin, classes: Sequence[str], skip: bool, with_test: bool = False) -> Found:
     if isinstance(source, Builtin):
         return builtin_images.digits() if source is Builtin.DEMO else builtin_images.tinted_noise()
     if path := cifar.locate(source):
-        return cifar.read_cifar(path)
+        return remembered(["cifar", path.absolute()], lambda: cifar.read_cifar(path.absolute()))
     if path := mnist.locate(source):
-        return mnist.read_mnist(path)
+        return remembered(["idx", path.absolute()], lambda: mnist.read_mnist(path.absolute()))
     path = layout.existing(source).absolute()
     check(
         path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".txt"),
         f"{source} is one file. Give --data a folder of images (unpack an archive first), or a label file.",
     )
-    return image_folder.read_folder(path, set(classes), with_test=bool(classes), skip=skip)
+    with_test = with_test or bool(classes)
+    key = ["folder", path, list(classes), with_test, skip]
+    return remembered(key, lambda: image_folder.read_folder(path, set(classes), with_test, skip))
 
 
 def pictures(samples: Labelled, split: str, classes: Sequence[str], framing: Framing, notes: list[str]) -> Pictures:
     """Every split is numbered by the one list of classes, whichever of them it has."""
     known = {folded(name): index for index, name in enumerate(classes)} | {n: i for i, n in enumerate(classes)}
-    names, places = np.unique(samples.labels, return_inverse=True)
-    indices = [known.get(name, known.get(folded(name))) for name in names.tolist()]
-    if "0" in names and set(indices) == {None} and all(n.isdecimal() and int(n) < len(classes) for n in names.tolist()):
+    names, places = numbered(samples.labels)
+    indices = [known.get(name, known.get(folded(name))) for name in names]
+    if "0" in names and set(indices) == {None} and all(n.isdecimal() and int(n) < len(classes) for n in names):
         notes.append(f"The {split} labels are numbers, read as places in the sorted classes: 0 is {classes[0]}.")
-        indices = [int(name) for name in names.tolist()]
-    strangers = [name for name, index in zip(names.tolist(), indices, strict=True) if index is None]
+        indices = [int(name) for name in names]
+    strangers = [name for name, index in zip(names, indices, strict=True) if index is None]
     if strangers:
         raise VivaceError(
             f"The {split} images have {len(strangers)} class(es) that training lacks: {', '.join(strangers[:10])}. "
@@ -58,20 +61,20 @@ def thresholds(samples: Labelled, share: float) -> dict[str, int]:
 
     Going by content, the cut is the same for every seed, path and machine, and copies stay on one side of it.
     """
-    order = np.lexsort((samples.keys, samples.labels))
-    names, starts = np.unique(samples.labels[order], return_index=True)
-    distinct = map(np.unique, np.split(samples.keys[order], starts[1:]))
+    names, places = numbered(samples.labels)
+    distinct = map(np.unique, np.split(samples.keys[np.argsort(places)], np.bincount(places).cumsum()[:-1]))
     return {
         name: int(keys[min(len(keys) - 1, max(1, round(share * len(keys)))) - 1])
-        for name, keys in zip(names.tolist(), distinct, strict=True)
+        for name, keys in zip(names, distinct, strict=True)
         if len(keys) > 1
     }
 
 
 def cut(samples: Labelled, limits: Mapping[str, int], notes: list[str]) -> dict[str, Labelled]:
-    names, first, places, counts = np.unique(samples.labels, True, True, True)
-    held = samples.keys <= np.array([limits.get(name, 0) for name in names.tolist()], np.uint64)[places]
+    names, places = numbered(samples.labels)
+    held = samples.keys <= np.array([limits.get(name, 0) for name in names], np.uint64)[places]
     if not limits:
+        _, first, counts = np.unique(places, return_index=True, return_counts=True)
         check(counts.max() > 1, "Each class has one image, so none can be kept for validation. Add more.")
         held[first[counts > 1]] = True
         notes.append("Each class holds copies of one picture, so the validation scores mean nothing.")
@@ -84,7 +87,7 @@ def for_training(found: Found, framing: Framing, holdout: float | None, skip: bo
     splits, notes = found.splits, found.notes
     check({"train", "all"} & splits.keys(), f"The data has {' and '.join(splits)} but no train split. Add one.")
     train, limits = checked(splits.get("train") or splits["all"], skip, notes), None
-    classes = found.classes or np.unique(train.labels).tolist()
+    classes = found.classes or numbered(train.labels)[0]
     check(len(classes) > 1, f"The data has only the class {classes[0]}. Give it a folder for each of two or more.")
     if holdout or "val" not in splits:
         limits = thresholds(train, holdout or VALIDATION_SHARE)
@@ -101,7 +104,7 @@ def for_training(found: Found, framing: Framing, holdout: float | None, skip: bo
         "witnesses": np.sort(train.keys)[-WITNESSES:].tolist(),
         "held_out": limits,
     }
-    digest = hashlib.sha256(json.dumps(classes).encode())
+    digest = hashlib.sha256((json.dumps(classes) + found.altered).encode())
     for part, source in zip((train, val), sources, strict=True):
         digest.update(part.keys.tobytes() + source.targets.tobytes())
     return Data(sources[0], sources[1], None, info, digest.hexdigest()[:16], notes)

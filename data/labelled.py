@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,9 @@ import numpy as np
 class Labelled(NamedTuple):
     """One split."""
 
-    pictures: np.ndarray  # encoded file paths (N,), or uint8 pixels (N, H, W, 3)
+    pictures: Any  # encoded file paths (N,), `Records`, or uint8 pixels (N, H, W, 3)
     labels: np.ndarray  # class names
-    keys: np.ndarray  # 64-bit hashes of the contents; for files, zero until they have been checked
+    keys: np.ndarray  # 64-bit hashes of the contents; zero until a picture has been checked
 
     def where(self, mask: np.ndarray) -> "Labelled":
         return self if mask.all() else Labelled(*(column[mask] for column in self))
@@ -26,6 +26,14 @@ def in_memory(pixels: np.ndarray, targets: np.ndarray, classes: list[str]) -> La
     return Labelled(pixels, np.array(classes)[targets], keys)
 
 
+def numbered(labels: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """The sorted names, and each label's place among them. Sorting every string would take ten times as long."""
+    starts = np.flatnonzero(np.r_[True, labels[1:] != labels[:-1]])
+    runs = labels[starts].tolist()
+    places = {name: place for place, name in enumerate(sorted(set(runs)))}
+    return list(places), np.repeat(list(map(places.__getitem__, runs)), np.diff(starts, append=len(labels)))
+
+
 def key_of(content: bytes | memoryview) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
@@ -36,3 +44,4 @@ class Found:
     classes: list[str] | None = None  # where the format fixes their order
     scores_on_test: bool = False  # a standard benchmark, whose papers do
     notes: list[str] = field(default_factory=list)
+    altered: str = ""  # how the pictures differ from those that the keys were taken from

@@ -4,10 +4,12 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 
+from data import watch
 from vivace.errors import VivaceError, check
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
@@ -15,6 +17,7 @@ SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "tes
 )
 SYSTEM_ENTRIES = {"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "system volume information"}
 DEEPEST = 16
+NAME, PATH = attrgetter("name"), attrgetter("path")
 
 
 def existing(source: str | Path) -> Path:
@@ -23,21 +26,50 @@ def existing(source: str | Path) -> Path:
     return path
 
 
+def listing(folder: str | Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as scan:
+        found = list(scan)
+    watch.note(folder, map(NAME, found))
+    return found
+
+
+def is_visible(name: str) -> bool:
+    return name[0] != "." and name.lower() not in SYSTEM_ENTRIES
+
+
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
     """A folder's contents by name, without hidden entries and what operating systems leave behind."""
-    with os.scandir(folder) as found:
-        visible = [e for e in found if e.name[0] != "." and e.name.lower() not in SYSTEM_ENTRIES]
-    return sorted(visible, key=lambda entry: entry.name)
+    return sorted((entry for entry in listing(folder) if is_visible(entry.name)), key=NAME)
 
 
 def walk(folder: str | Path, suffixes: tuple[str, ...], depth: int = 0) -> Iterator[str]:
     """Every visible file below a folder that ends, in any letter case, with one of the lower-case suffixes."""
     check(depth <= DEEPEST, f"{folder} is nested more than {DEEPEST} folders deep. Look for a link that loops.")
-    for entry in entries(folder):
+    found = listing(folder)
+    # The usual folder holds files of one kind and nothing else, and is dealt with without a loop in Python.
+    names = "\0" + "\0".join(map(NAME, found)).lower() + "\0"
+    kind = names[names.rfind(".") : -1]
+    is_uniform = kind in suffixes and "\0." not in names and names.count(kind + "\0") == len(found)
+    if is_uniform and not any(map(os.DirEntry.is_dir, found)):
+        yield from sorted(map(PATH, found))
+        return
+    for entry in sorted((entry for entry in found if is_visible(entry.name)), key=NAME):
         if entry.is_dir():
             yield from walk(entry.path, suffixes, depth + 1)
         elif entry.name.lower().endswith(suffixes):
             yield entry.path
+        elif entry.is_symlink():
+            watch.note(entry.path)  # it may come to point at a folder
+
+
+def holds(folder: str | Path, suffixes: tuple[str, ...]) -> bool:
+    """Whether `walk` would find anything. A large folder is not read to its end."""
+    with os.scandir(folder) as scan:
+        first = next((e for e in scan if e.name[0] != "." and e.name.lower().endswith(suffixes)), None)
+    if first and first.is_file():
+        watch.note(first.path)
+        return True
+    return next(walk(folder, suffixes), None) is not None
 
 
 def split_in(name: str) -> str | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data import layout
+from data import layout, watch
 from data.cache import cache_folder
 from data.download import download
 from data.labelled import Found, in_memory
@@ -86,6 +86,7 @@ def locate(source: str) -> Path | None:
 
 def read_idx(path: Path, kind: str) -> np.ndarray:
     dimensions = DIMENSIONS[kind]
+    watch.note(path)
     try:
         with path.open("rb") as raw:
             # Browsers unpack a download and keep its name, so the name does not tell.

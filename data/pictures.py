@@ -2,149 +2,167 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from data import decode
+from data.framing import DRAWS, Framing, centre, random_box
+from data.records import Records, encoded
 from vivace.algorithms import Plan
 from vivace.source import Batch, Request, Source
 
-TRIES = 10  # at a random crop that fits
-DRAWS = 3 + 2 * TRIES  # flip, left, top, then an area and a ratio for each try
+__all__ = ["DRAWS", "Framing", "Pictures", "centre", "random_box"]
+
 LONGEST_SIDE_RATIO = 8
+CACHED_FLOATS = 1 << 18  # as many as stay in a core's cache from one pass to the next
+KEPT_BYTES = 256 << 20  # a split whose decoded pictures fit in this is decoded only once
 
 
-@dataclass(frozen=True, kw_only=True)
-class Framing:
-    """How a picture becomes the network's input. The defaults are ImageNet's."""
-
-    image_size: int = 224  # for scoring: the centre, after the shorter side is resized to `eval_resize`
-    eval_resize: int = 256
-    train_size: int = 224
-    crop: Literal["area", "shift"] = "area"  # a random part; or the whole picture, moved by up to `shift` pixels
-    min_area: float = 0.08
-    shift: int = 4
-    flip: bool = True
-    alternate_flips: bool = False  # each picture is mirrored in every second epoch, and not at random
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # one value makes the pictures grey
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+def shifted(batch: np.ndarray, most: int, moves: np.ndarray) -> np.ndarray:
+    """Each picture of (N, H, W, 3) moved by its own left and top, with black behind it."""
+    count, height, width, _ = batch.shape
+    # Whole rows as one axis, so that they are copied in one go.
+    padded = np.zeros((count, height + 2 * most, 3 * (width + 2 * most)), np.uint8)
+    padded[:, most : most + height, 3 * most : 3 * (most + width)] = batch.reshape(count, height, -1)
+    windows = sliding_window_view(padded, (height, 3 * width), (1, 2))
+    return windows[np.arange(count), moves[:, 1], 3 * moves[:, 0]].reshape(batch.shape)
 
 
-def random_box(width: int, height: int, min_area: float, draws: Sequence[float]) -> tuple[int, int, int, int]:
-    """Left, top, width and height of a part with an aspect ratio from 3/4 to 4/3 (Szegedy et al. 2015)."""
-    left, top, *tries = draws
-    for area_draw, ratio_draw in zip(tries[::2], tries[1::2], strict=True):
-        area, ratio = width * height * (min_area + (1 - min_area) * area_draw), (4 / 3) ** (2 * ratio_draw - 1)
-        w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-        if 0 < w <= width and 0 < h <= height:
-            return int(left * (width - w + 1)), int(top * (height - h + 1)), w, h
-    w, h = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
-    return (width - w) // 2, (height - h) // 2, w, h
-
-
-def centre(picture: Tensor, height: int, width: int) -> Tensor:
-    top, left = max(0, round((picture.shape[1] - height) / 2)), max(0, round((picture.shape[2] - width) / 2))
-    return picture[:, top : top + height, left : left + width]
-
-
-def shifted(batch: np.ndarray, most: int, draws: np.ndarray) -> np.ndarray:
-    """Each picture of (N, H, W, 3) moved by its own two draws, with black behind it."""
-    padded = np.pad(batch, ((0, 0), (most, most), (most, most), (0, 0)))
-    left, top = (draws * (2 * most + 1)).astype(int).T
-    return sliding_window_view(padded, batch.shape[1:], (1, 2, 3))[np.arange(len(batch)), top, left, 0]
+def channels_first(pixels: np.ndarray) -> Tensor:
+    return torch.from_numpy(pixels).movedim(-1, -3)
 
 
 @functools.cache
-def normaliser(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    means, stds = (torch.tensor(values, device=device)[:, None, None] for values in (mean, std))
-    return 1 / (255 * stds), -means / stds
+def normaliser(framing: Framing, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A scale and an offset for one row of pixels, laid out as the row is."""
+    means, stds = (torch.tensor(values).repeat(width) for values in (framing.mean, framing.std))
+    return (1 / (255 * stds)).to(device), (-means / stds).to(device)
 
 
 class Pictures(Source):
-    """`pictures` holds encoded file paths (N,), or uint8 pixels (N, H, W, 3)."""
+    """`pictures` holds encoded file paths (N,), `Records`, or uint8 pixels (N, H, W, 3)."""
 
     augments = True
 
-    def __init__(self, pictures: np.ndarray, targets: np.ndarray, framing: Framing) -> None:
-        self.pictures, self.targets, self.framing = pictures, targets.astype(np.int64), framing
+    def __init__(self, pictures: np.ndarray | Records, targets: np.ndarray, framing: Framing) -> None:
+        self.pictures: Any = pictures
+        self.targets, self.framing = targets.astype(np.int64), framing
         self.plan = Plan(size=framing.train_size)
+        self.kept: dict[tuple[Any, ...], np.ndarray] = {}
+        self.sizes: dict[int, tuple[int, int]] = {}  # of the pictures that are kept whole
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def fetch(self, request: Request) -> Batch:
-        framing, indices = self.framing, request.indices
-        size = (request.plan.size or framing.train_size) if request.train else framing.image_size
-        draws = request.uniform("crop", DRAWS if framing.crop == "area" else 3)
+        framing, indices, size = self.framing, request.indices, self.framing.size_for(request)
         if not request.train:
-            batch = self.centres(indices, framing.eval_resize, size)
+            inputs = channels_first(self.centres(indices, framing.eval_resize, size))
         elif framing.crop == "shift":
-            batch = shifted(self.centres(indices, framing.train_size, framing.train_size), framing.shift, draws[:, 1:])
+            mirrored, _, moves = framing.choose(request)
+            whole = self.centres(indices, framing.train_size, framing.train_size)
+            inputs = channels_first(shifted(whole, framing.shift, moves))
+            if size != framing.train_size:
+                inputs = F.interpolate(inputs, (size, size), mode=framing.interpolation, antialias=True)
+            if mirrored.any():
+                batch = inputs.movedim(1, -1).numpy()
+                batch[mirrored] = channels_first(batch[mirrored]).flip(3).movedim(1, -1).numpy()
         else:
-            batch = self.each(lambda row: self.random_part(indices[row], size, draws[row, 1:].tolist()), len(indices))
-        inputs = torch.from_numpy(batch).permute(0, 3, 1, 2)
-        if inputs.shape[-1] != size:
-            inputs = F.interpolate(inputs, (size, size), mode=framing.interpolation, antialias=True)
-        if request.train and framing.flip:
-            coins = draws[:, 0]
-            if framing.alternate_flips:
-                coins = (request._replace(epoch=0).uniform("flip", 1)[:, 0] + request.epoch / 2) % 1
-            mirrored = torch.from_numpy(np.flatnonzero(coins < 0.5))
-            inputs[mirrored] = inputs[mirrored].flip(3)
+            flips, draws = (column.tolist() for column in framing.choose(request)[:2])
+            rows = list(zip(indices.tolist(), draws, flips, strict=True))
+            inputs = channels_first(self.each(lambda row: self.random_part(*row, size), rows, size))
         if request.algorithms:
             inputs = torch.stack([request.augment(*pair) for pair in zip(inputs, indices, strict=True)])
         return {"inputs": inputs, "targets": torch.from_numpy(self.targets[indices])}
 
     def finish(self, batch: Batch) -> Batch:
-        inputs = batch["inputs"].float()
-        scale, offset = normaliser(self.framing.mean, self.framing.std, inputs.device)
-        if len(scale) == 1:
-            inputs = inputs.mean(1, keepdim=True)
-        return batch | {"inputs": inputs.mul_(scale).add_(offset)}
+        inputs = batch["inputs"]
+        scale, offset = normaliser(self.framing, inputs.shape[3], inputs.device)
+        if len(self.framing.mean) == 1:
+            return batch | {"inputs": inputs.float().mean(1, keepdim=True).mul_(scale).add_(offset)}
+        # Row by row, since arithmetic that is broadcast over three interleaved channels is not vectorised.
+        pixels = inputs.movedim(1, -1)
+        rows = pixels.reshape(-1, len(scale))
+        floats = torch.empty_like(rows, dtype=torch.float32)
+        step = max(1, CACHED_FLOATS * torch.get_num_threads() // len(scale)) if rows.is_cpu else len(rows)
+        for source, target in zip(rows.split(step), floats.split(step), strict=True):
+            target.copy_(source).mul_(scale).add_(offset)
+        return batch | {"inputs": floats.view(pixels.shape).movedim(-1, 1)}
 
-    def each(self, make: Callable[[int], Tensor], count: int) -> np.ndarray:
+    def each(self, make: Callable[[Any], np.ndarray], rows: Sequence[Any], size: int) -> np.ndarray:
+        batch = np.empty((len(rows), size, size, 3), np.uint8)
+
+        def fill(first: int) -> None:
+            for place in range(first, len(rows), threads):
+                batch[place] = make(rows[place])
+
         # Decoding releases the GIL. In a loader worker torch has one thread, and so has this.
-        threads = torch.get_num_threads() if self.pictures.ndim == 1 else 1
+        is_decoding = self.pictures.ndim == 1 and len(self.kept) < len(self)
+        threads = min(len(rows), torch.get_num_threads() if is_decoding else 1)
         with ThreadPoolExecutor(threads) as pool:
-            made = (pool.map if threads > 1 else map)(make, range(count))
-            return np.stack([picture.permute(1, 2, 0).numpy() for picture in made])
+            list((pool.map if threads > 1 else map)(fill, range(threads)))
+        return batch
+
+    def has_room(self, values: int) -> bool:
+        """Whether every picture could be kept at that many bytes. Workers keep none, since each would keep all."""
+        return (values + 400) * len(self) <= KEPT_BYTES and get_worker_info() is None
 
     def centres(self, indices: np.ndarray, shorter: int, size: int) -> np.ndarray:
         if self.pictures.shape[1:3] == (size, size) and shorter == size:
             return self.pictures[indices]
-        return self.each(lambda row: self.middle(indices[row], shorter, size), len(indices))
+
+        def make(index: int) -> np.ndarray:
+            found = self.kept.get(key := (index, shorter, size))
+            if found is None:
+                found = self.middle(index, shorter, size).movedim(0, -1).numpy()
+                if self.has_room(found.size):
+                    self.kept[key] = found.copy()
+            return found
+
+        return self.each(make, indices.tolist(), size)
 
     def middle(self, index: int, shorter: int, size: int) -> Tensor:
         if self.pictures.ndim == 1:
-            with decode.opened(os.fsdecode(self.pictures[index])) as image:
-                # Twice the size that is needed: scores then match those from the whole picture.
-                picture = decode.pixels(image, 2 * shorter / min(image.size))
+            image = encoded(self.pictures, index)
+            # Twice the size that is needed: scores then match those from the whole picture.
+            picture = channels_first(image.pixels(2 * shorter / min(image.width, image.height)))
         else:
-            picture = torch.from_numpy(self.pictures[index]).permute(2, 0, 1)
+            picture = channels_first(self.pictures[index])
         least = min(picture.shape[1:])
         picture = centre(picture, LONGEST_SIDE_RATIO * least, LONGEST_SIDE_RATIO * least)
         height, width = (side * shorter // least for side in picture.shape[1:])
         return centre(decode.resize(picture, height, width, self.framing.interpolation), size, size)
 
-    def random_part(self, index: int, size: int, draws: Sequence[float]) -> Tensor:
+    def random_part(self, index: int, draws: Sequence[float], mirrored: bool, size: int) -> np.ndarray:
         if self.pictures.ndim == 1:
-            with decode.opened(os.fsdecode(self.pictures[index])) as image:
-                width, height = decode.upright_size(image)
-                left, top, w, h = random_box(width, height, self.framing.min_area, draws)
-                picture = decode.pixels(image, size / min(w, h))
-            scale = picture.shape[2] / width
-            left, top, w, h = int(left * scale), int(top * scale), math.ceil(w * scale), math.ceil(h * scale)
+            part = self.decoded_part(index, draws, size)
         else:
-            picture = torch.from_numpy(self.pictures[index]).permute(2, 0, 1)
-            left, top, w, h = random_box(picture.shape[2], picture.shape[1], self.framing.min_area, draws)
-        return decode.resize(picture[:, top : top + h, left : left + w], size, size, self.framing.interpolation)
+            pixels = self.pictures[index]
+            left, top, w, h = random_box(pixels.shape[1], pixels.shape[0], self.framing.min_area, draws)
+            part = pixels[top : top + h, left : left + w]
+        picture = decode.resized(part, size, size, self.framing.interpolation)
+        return (picture.flip(3) if mirrored else picture).numpy()[0].transpose(1, 2, 0)
+
+    def decoded_part(self, index: int, draws: Sequence[float], size: int) -> np.ndarray:
+        """A random part, at the smallest scale that leaves it `size` pixels a side."""
+        image = None if index in self.sizes else encoded(self.pictures, index)
+        width, height = (image.width, image.height) if image else self.sizes[index]
+        left, top, w, h = random_box(width, height, self.framing.min_area, draws)
+        shrink = decode.shrinkage(width, height, size / min(w, h))
+        pixels = self.kept.get((index, shrink))
+        if pixels is None:
+            keep = self.has_room(4 * width * height // shrink**2)  # three channels, and a third more for smaller scales
+            pixels = (image or encoded(self.pictures, index)).pixels(size / min(w, h), None if keep else top + h)
+            if keep and self.has_room(pixels.size):
+                self.kept[index, shrink], self.sizes[index] = pixels, (width, height)
+        scale = pixels.shape[1] / width
+        left, top, w, h = int(left * scale), int(top * scale), math.ceil(w * scale), math.ceil(h * scale)
+        return pixels[top : top + h, left : left + w]
