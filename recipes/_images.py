@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from data.pictures import Framing
-    from vivace import Data, Task
+    from vivace import Data, Server, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +150,11 @@ class ImageRecipe(Recipe):
         from vivace.tasks import Classification
 
         return Classification(info["classes"], self.loss, self.weight_of_each_class(info))
+
+    def make_server(self, info: Info) -> Server:
+        from recipes._serve_images import ImageServer
+
+        return ImageServer(self, info)
 
     def weight_of_each_class(self, info: Info) -> list[float] | None:
         if [text.lower() for text in self.class_weights] == ["balanced"]:

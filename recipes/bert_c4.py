@@ -23,6 +23,7 @@ from vivace.schedules import Linear
 if TYPE_CHECKING:
     from torch import nn
 
+    from vivace import Server
     from vivace.source import Data
     from vivace.task import Task
 
@@ -91,6 +92,11 @@ class BertC4(BertRecipe):
         from vivace.tasks.masked_lm import MaskedLM
 
         return MaskedLM()
+
+    def make_server(self, info: Info) -> Server:
+        from recipes._serve_encoders import FillServer
+
+        return FillServer(self, info)
 
     def shrink(self, builtin: Builtin) -> Mapping[str, Any]:
         brief = (

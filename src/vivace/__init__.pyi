@@ -6,12 +6,16 @@ from . import tasks as tasks
 from .algorithms.base import Algorithm as Algorithm
 from .callbacks import Callback as Callback
 from .cli.train import main as main
+from .comparing.api import compare as compare
 from .errors import Interrupted as Interrupted
 from .errors import VivaceError as VivaceError
 from .options import Options as Options
 from .recipe import Builtin as Builtin
 from .recipe import Recipe as Recipe
 from .recipe import variant as variant
+from .serving.exporting import export as export
+from .serving.predicting import predict as predict
+from .serving.server import Server as Server
 from .source import Batch as Batch
 from .source import Data as Data
 from .source import Request as Request

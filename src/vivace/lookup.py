@@ -36,14 +36,13 @@ def make_variant(module: ModuleType, name: str | None) -> Recipe:
     return known[name]()
 
 
-def find(name: str | Path, variant: str | None = None) -> Recipe:
-    """The recipe that the caller names: recipes.NAME or FILE.py, either with an optional :VARIANT."""
-    target, _, named = str(name).partition(":")
+def module_named(target: str) -> ModuleType:
+    """The module that the caller names: recipes.NAME or FILE.py."""
     if not target.endswith(".py"):
         target = "recipes." + target.removeprefix("recipes.")
         if target not in zoo():
             raise unknown("recipe", target, zoo())
-        return make_variant(importlib.import_module(target), named or variant)
+        return importlib.import_module(target)
     path = Path(target).expanduser().resolve()
     check(path.is_file(), f"{target} does not exist. Check the path of the recipe file.")
     spec = importlib.util.spec_from_file_location(path.stem, path)
@@ -54,7 +53,13 @@ def find(name: str | Path, variant: str | None = None) -> Recipe:
     sys.modules[module.__name__] = module
     sys.path.append(str(path.parent))
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return make_variant(module, named or variant)
+    return module
+
+
+def find(name: str | Path, variant: str | None = None) -> Recipe:
+    """The recipe in the module that the caller names, with an optional :VARIANT."""
+    target, _, named = str(name).partition(":")
+    return make_variant(module_named(target), named or variant)
 
 
 def base_of(record: Mapping[str, Any], named: Recipe | str | Path | None) -> Recipe:

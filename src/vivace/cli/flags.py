@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import re
+import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
@@ -41,6 +42,14 @@ def flags_of(value: Any, prefix: str = "", documented: bool = False) -> dict[str
         docs |= field_docs(owner)
     kinds = settings.types(value)
     return {prefix + name: Flag(kind, getattr(value, name), docs.get(name, "")) for name, kind in kinds.items()}
+
+
+def as_flag(setting: str, value: Any) -> str:
+    prefix, dot, name = setting.replace("_", "-").rpartition(".")
+    if isinstance(value, bool):
+        return f"--{prefix}{dot}{'' if value else 'no-'}{name}"
+    words = [word for pair in value.items() for word in pair] if isinstance(value, dict) else value
+    return shlex.join([f"--{prefix}{dot}{name}", *map(str, words if isinstance(words, list | tuple) else [words])])
 
 
 def parse_flags(flags: Mapping[str, Flag], argv: Sequence[str], prog: str, description: str) -> dict[str, Any]:

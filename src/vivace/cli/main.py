@@ -2,12 +2,14 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Literal
 
 import tyro
 
 import vivace
+from vivace.cli.compare import compare
 from vivace.cli.guard import guarded
 
 
@@ -52,4 +54,6 @@ def evaluate(
 
 def main() -> None:
     with guarded():
-        tyro.extras.subcommand_cli_from_dict({"evaluate": evaluate}, prog="vivace")
+        if sys.argv[1:2] == ["compare"]:  # it passes on the flags that it does not know
+            return compare(sys.argv[2:])
+        tyro.extras.subcommand_cli_from_dict({"compare": compare, "evaluate": evaluate}, prog="vivace")
