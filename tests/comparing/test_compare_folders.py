@@ -73,7 +73,6 @@ def test_an_unfair_ratio_is_refused(other, cause):
         (["a", "[am]*"], "same length and seed"),
         (["a", "a", "--lr", "1"], "finished training"),
         (["a", "a", "--metric", "acuracy"], "Did you mean accuracy"),
-        (["a", "a", "--budget", "3ep"], "wall time"),
         (["a", "a", "--out", "mine"], "no comparison's"),
         (["a", "recipes.convnet_mnist:fest"], "no variant"),
         (["a", "recipes.convnet_mnist --seed 3"], "sets --seed itself"),

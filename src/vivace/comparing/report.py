@@ -35,12 +35,12 @@ def escaped(text: str) -> str:
     if not re.search(r"[\\`*_{}\[\]<>#|~&$@!]|://|www\.|:\w", text):
         return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}".replace("|", r"\|")
+    return f"{fence} {text} {fence}"
 
 
 def markdown(summary: Summary) -> str:
     def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(map(escaped, cells))} |"
+        return "| " + " | ".join(escaped(cell).replace("|", r"\|") for cell in cells) + " |"
 
     parts = [f"**{escaped(text)}**" for text in words.headlines(summary)]
     parts.append("\n".join(f"- {side['letter']}: {escaped(side['name'])}" for side in summary["sides"]))

@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import math
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -72,13 +73,11 @@ class Side:
 def finished_runs(pattern: str) -> list[Run]:
     """The runs in a run folder, in a folder of them, or in all folders that match a pattern."""
     given = Path(pattern).expanduser()
-    places = [given] if given.exists() else map(Path, sorted(glob.glob(str(given))))
+    places = [given] if os.path.exists(given) else map(Path, sorted(glob.glob(str(given))))
     records = [
-        record
-        for place in places
-        for record in ([own] if (own := RunFolder(place).record).is_file() else sorted(place.glob(f"*/{own.name}")))
+        record for place in places for record in list(place.glob("recipe.json")) or sorted(place.glob("*/recipe.json"))
     ]
-    check(records or not given.is_dir(), f"{pattern} holds no run. Give a run folder, or a folder of them.")
+    check(records or not os.path.isdir(given), f"{pattern} holds no run. Give a run folder, or a folder of them.")
     runs: dict[tuple[str, int], Run] = {}
     for path in records:
         record = files.read_json(path)
@@ -132,7 +131,7 @@ def side_named(text: str, shared: Sequence[str]) -> Side:
     if not file.endswith(".py") and (runs := finished_runs(text)):
         return Side(text, runs=runs)
     try:
-        named, *own = [text] if Path(file).is_file() and " --" not in text else shlex.split(text)
+        named, *own = [text] if os.path.isfile(file) and " --" not in text else shlex.split(text)
     except ValueError as error:
         raise VivaceError(f"{text!r} is not a recipe with flags, such as 'recipes.convnet_mnist --lr 0.1'.") from error
     target, _, variant = named.partition(":")

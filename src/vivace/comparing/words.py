@@ -88,8 +88,11 @@ def equal_quality(summary: Summary, match: Summary) -> Table:
         return span(seconds) + ("" if price is None else f" (costs {seconds / 3600 * price:.3g})")
 
     rows = [
-        [f"{row['quality']:.4f}", *(cell(seconds, row["reached"]) for seconds in row["seconds"])]
-        + [times(row["speedup"]) if row["speedup"] else "-"]
+        [
+            f"{row['quality']:.4f}",
+            *(cell(seconds, row["reached"]) for seconds in row["seconds"]),
+            times(row["speedup"]) if row["speedup"] else "-",
+        ]
         for row in match["at_each_length"]
     ]
     return Table("Time to equal quality, {1} against {0}".format(*names), [summary["metric"], *names, "Speed-up"], rows)
@@ -97,8 +100,13 @@ def equal_quality(summary: Summary, match: Summary) -> Table:
 
 def scores(summary: Summary) -> Table:
     rows = [
-        [side["letter"], point["length"], span(point["seconds"]), f"{point['quality']:.4f}"]
-        + ["{:.4f} to {:.4f}".format(*point["range"]) if point["interval"] else "one seed"]
+        [
+            side["letter"],
+            point["length"],
+            span(point["seconds"]),
+            f"{point['quality']:.4f}",
+            "{:.4f} to {:.4f}".format(*point["range"]) if point["interval"] else "one seed",
+        ]
         for side in summary["sides"]
         for point in side["curve"]
     ]
@@ -107,8 +115,11 @@ def scores(summary: Summary) -> Table:
 
 def gains(summary: Summary) -> Table:
     rows = [
-        [f"{match['second']} - {match['first']}", f"{gain['mean']:+.4f}"]
-        + ["{:+.4f} to {:+.4f}".format(*gain["interval"]) if gain["interval"] else "none"]
+        [
+            f"{match['second']} - {match['first']}",
+            f"{gain['mean']:+.4f}",
+            "{:+.4f} to {:+.4f}".format(*gain["interval"]) if gain["interval"] else "none",
+        ]
         for match in summary["comparisons"]
         if (gain := match.get("final_gain"))
     ]
@@ -117,8 +128,12 @@ def gains(summary: Summary) -> Table:
 
 def ablation(summary: Summary) -> Table:
     rows = [
-        [match["ablates"], times(match["speedup"]) if match["speedup"] else "-", between(match["interval"])]
-        + [ABLATION.get(match["verdict"], match["verdict"])]
+        [
+            match["ablates"],
+            times(match["speedup"]) if match["speedup"] else "-",
+            between(match["interval"]),
+            ABLATION.get(match["verdict"], match["verdict"]),
+        ]
         for match in summary["comparisons"]
         if match["ablates"]
     ]
