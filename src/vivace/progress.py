@@ -1,6 +1,5 @@
 """What a run prints: a live bar on a terminal, plain lines anywhere else."""
 
-import shlex
 import sys
 import time
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any
 from rich import progress as bars
 
 from vivace.callbacks import Callback
+from vivace.cli.flags import as_flag
 from vivace.errors import printable
 
 SECONDS_BETWEEN_LINES = 15
@@ -40,14 +40,6 @@ def describe_result(result: Mapping[str, Any]) -> str:
         width = max(len(name) for name, _ in rows)
         lines += [f"  {name:{width}}  {scores(row) if isinstance(row, dict) else row}" for name, row in rows]
     return "\n".join(lines)
-
-
-def as_flag(setting: str, value: Any) -> str:
-    prefix, dot, name = setting.replace("_", "-").rpartition(".")
-    if isinstance(value, bool):
-        return f"--{prefix}{dot}{'' if value else 'no-'}{name}"
-    words = [word for pair in value.items() for word in pair] if isinstance(value, dict) else value
-    return shlex.join([f"--{prefix}{dot}{name}", *map(str, words if isinstance(words, list) else [words])])
 
 
 def describe_run(record: Mapping[str, Any]) -> str:

@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     length: int | None = None  # the most tokens in a row
     frozen: float = 0.0  # the share of the layers that gets no gradient
     updates: int = 1  # how many optimizer updates the step's batch is split into
+    depth: float = 1.0  # the share of the skippable residual blocks that take part
 
 
 class Context(NamedTuple):
@@ -83,6 +84,8 @@ class Algorithm(Component):
     changes_network: ClassVar[bool] = False
     # Whether some trainable parameters may get no gradient in a step, which DDP must be told.
     skips_parameters: ClassVar[bool] = False
+    # Why it cannot work on weights that FSDP has sharded, if it cannot. See vivace.shards for the means to.
+    needs_whole_weights: ClassVar[str] = ""
     # Whether its `batch` hook writes into "inputs". The trainer then sees that they are nobody else's.
     writes_inputs: ClassVar[bool] = False
     # The algorithms that it cannot run with, each as (name, reason).
