@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from models.gpt2 import choose
+
 # Layers and width.
 SIZES = {"nano": (2, 128), "small": (2, 256), "base": (3, 512)}
 
@@ -35,6 +37,7 @@ class CharRNN(nn.Module):
         temperature: float = 1.0,
         eos: int | None = None,
         generator: torch.Generator | None = None,
+        top_k: int | None = None,
     ) -> Tensor:
         """The prompts (N, L), each followed by its new tokens. Temperature 0 takes the likeliest token.
 
@@ -46,10 +49,7 @@ class CharRNN(nn.Module):
         try:
             for _ in range(max_new_tokens):
                 logits, memory = self.step(parts[-1], memory)
-                if temperature == 0:
-                    token = logits[:, -1].argmax(1, keepdim=True)
-                else:
-                    token = (logits[:, -1].float() / temperature).softmax(1).multinomial(1, generator=generator)
+                token = choose(logits[:, -1], temperature, top_k, None, generator)
                 if eos is not None:
                     token = token.masked_fill(done, eos)
                     done = token == eos

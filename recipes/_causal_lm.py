@@ -12,6 +12,7 @@ from vivace.recipe import Builtin, Info, Recipe
 
 if TYPE_CHECKING:
     from data.tokenizer import Tokenizer
+    from vivace.serving.server import Server
     from vivace.source import Data
 
 
@@ -51,6 +52,11 @@ class CausalRecipe(Recipe):
 
     def pretrained_info(self) -> Info:
         return self.fresh_info(self.make_tokenizer()) | {"stream_tokens": self.stream_tokens or 20 * self.val_tokens}
+
+    def make_server(self, info: Info) -> Server:
+        from recipes._serve_generation import GenerationServer
+
+        return GenerationServer(self, info)
 
     def load_data(self, source: str | Builtin, trained: Info | None = None) -> Data:
         from data.corpus import load_corpora

@@ -14,6 +14,7 @@ from vivace.recipe import Builtin, Change, Info, Recipe
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from vivace.serving.server import Server
     from vivace.task import Task
 
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
@@ -96,6 +97,12 @@ class SegmentationRecipe(DenseRecipe):
 
         state, new = weights.read(self.pretrained or ""), self.has_new_classes(info)
         return {key: value for key, value in state.items() if not (new and key.startswith("classifier."))}
+
+    def make_server(self, info: Info) -> Server:
+        from recipes._serve_masks import MaskServer
+        from recipes._serve_volumes import VolumeServer
+
+        return (VolumeServer if info["kind"] == "volumes" else MaskServer)(self, info)
 
     def make_task(self, info: Info) -> Task:
         from vivace.tasks.segmentation import Segmentation

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from data.table_splits import Splits
+    from vivace.serving.server import Server
     from vivace.source import Data
     from vivace.task import Task
 
@@ -147,6 +148,11 @@ class BertGlue(BertRecipe):
 
         scored_by = TASKS[info["glue"]].metrics if info["glue"] else ()
         return TextClassification(info["classes"], scored_by) if info["classes"] else TextRegression(scored_by)
+
+    def make_server(self, info: Info) -> Server:
+        from recipes._serve_encoders import LabelServer
+
+        return LabelServer(self, info)
 
     def shrink(self, builtin: Builtin) -> Mapping[str, Any]:
         brief = {"duration": "4ba", "batch_size": 8} if builtin is Builtin.SMOKE else {"duration": "2ep"}

@@ -22,6 +22,7 @@ from vivace.schedules import MultiStep
 if TYPE_CHECKING:
     from torch import nn
 
+    from vivace.serving.server import Server
     from vivace.source import Data
     from vivace.task import Task
 
@@ -120,6 +121,11 @@ class DetectionRecipe(DenseRecipe):
         from vivace.tasks.detection import Detection
 
         return Detection(info["classes"])
+
+    def make_server(self, info: Info) -> Server:
+        from recipes._serve_boxes import BoxServer
+
+        return BoxServer(self, info)
 
     def shrink(self, builtin: Builtin) -> Mapping[str, Any]:
         small: dict[str, Any] = {"resolution": (64, 64), "warmup": "0.2dur"}

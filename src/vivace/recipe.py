@@ -21,6 +21,7 @@ from vivace.schedules import Cosine, Schedule
 if TYPE_CHECKING:
     from torch import nn
 
+    from vivace.serving.server import Server
     from vivace.source import Data
     from vivace.task import Task
 
@@ -135,6 +136,12 @@ class Recipe:
 
     def make_task(self, info: Info) -> Task:
         raise VivaceError("This recipe has no make_task method. Add one, or pass a task as task=.")
+
+    def make_server(self, info: Info) -> Server:
+        """What `predict` and `export` know of the task. The default takes arrays that are ready for the network."""
+        from vivace.serving.server import Server
+
+        return Server(self, info)
 
     def shrink(self, builtin: Builtin) -> Mapping[str, Any]:
         """The settings that make a run on built-in data brief."""

@@ -1,0 +1,1 @@
+"""From a trained run to use: predictions and exports."""
