@@ -4,13 +4,14 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import tyro
 
 import vivace
 from vivace.cli.compare import compare
 from vivace.cli.guard import guarded
+from vivace.cli.use import export, predict
 
 
 def evaluate(
@@ -56,4 +57,5 @@ def main() -> None:
     with guarded():
         if sys.argv[1:2] == ["compare"]:  # it passes on the flags that it does not know
             return compare(sys.argv[2:])
-        tyro.extras.subcommand_cli_from_dict({"compare": compare, "evaluate": evaluate}, prog="vivace")
+        commands: dict[str, Any] = {command.__name__: command for command in (compare, evaluate, predict, export)}
+        tyro.extras.subcommand_cli_from_dict(commands, prog="vivace")
