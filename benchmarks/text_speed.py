@@ -26,7 +26,14 @@ from vivace.machine import find_machine
 RESULTS = Path(__file__).parent / "results" / "text_speed.json"
 
 
+def read_text(folder: Path) -> str:
+    return "\n\n".join(file.read_text("utf-8") for file in sorted(folder.rglob("*.txt")))
+
+
 def tokenizing(text: str, tokenizer: HubTokenizer) -> dict[str, float]:
+    datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+
     def encode(texts: list[str]) -> dict[str, list[list[int]]]:
         return {"ids": [row.ids for row in tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)]}
 
@@ -39,7 +46,9 @@ def tokenizing(text: str, tokenizer: HubTokenizer) -> dict[str, float]:
             rows.map(encode, batched=True, input_columns="text", remove_columns="text", new_fingerprint="tokens")
 
         ours = timeit.timeit(lambda: load_corpora(str(file), tokenizer), number=1)
-        return {"vivace": round(ours, 3), "datasets": round(timeit.timeit(theirs, number=1), 3)}
+        again = timeit.timeit(lambda: load_corpora(str(file), tokenizer), number=1)
+        peer = timeit.timeit(theirs, number=1)
+        return {"vivace": round(ours, 3), "vivace, cached": round(again, 3), "datasets": round(peer, 3)}
 
 
 def generating(size: str, tokens: int) -> dict[str, float]:
@@ -57,9 +66,7 @@ def generating(size: str, tokens: int) -> dict[str, float]:
 
 
 def main(folder: Path, /) -> None:
-    datasets.disable_progress_bars()
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    text, tokenizer = "\n\n".join(file.read_text("utf-8") for file in sorted(folder.glob("*.txt"))), HubTokenizer(BPE)
+    text, tokenizer = read_text(folder), HubTokenizer(BPE)
     tokenizing(text[:100_000], tokenizer)  # warms both up
     seconds = {f"tokenize {size} million characters": tokenizing(text[: size * 10**6], tokenizer) for size in (1, 10)}
     seconds |= {f"generate {n} tokens, {size}": generating(size, n) for size, n in [("nano", 100), ("52m", 50)]}

@@ -84,14 +84,19 @@ class Encoded:
             if image.getexif().get(ExifTags.Base.Orientation) in TURNS:
                 self.header = None
 
-    def pixels(self, scale: float = 1.0, bottom: int | None = None) -> np.ndarray:
+    def pixels(self, scale: float = 1.0, bottom: int | None = None, rough: bool = False) -> np.ndarray:
         """(H, W, 3), as `pixels` gives it. The rows from `bottom` on, counted at full size, may be missing."""
         if self.header and jpeg.simplejpeg:
             shrink = shrinkage(self.width, self.height, scale)
             with suppress(ValueError):  # such as a rare subsampling
-                return jpeg.top_rows(self.content, self.header, shrink, (bottom or self.height) // shrink + 1)
+                return jpeg.top_rows(self.content, self.header, shrink, (bottom or self.height) // shrink + 1, rough)
         with opened(self.name, self.content) as image:
             return pixels(image, scale).permute(1, 2, 0).numpy()
+
+
+def ppm(pixels: np.ndarray) -> bytes:
+    """(H, W, 3) as an image file that costs nothing to encode."""
+    return b"P6 %d %d 255\n" % (pixels.shape[1], pixels.shape[0]) + pixels.tobytes()
 
 
 def shrinkage(width: int, height: int, scale: float) -> int:

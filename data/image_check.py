@@ -12,7 +12,7 @@ import numpy as np
 from data import decode
 from data.cache import cache_folder
 from data.labelled import Labelled, key_of
-from data.records import Records, encoded
+from data.records import content_of
 from vivace import files
 from vivace.errors import VivaceError, check
 
@@ -20,23 +20,25 @@ CHUNK = 256
 SIZE_AND_TIME = attrgetter("st_size", "st_mtime_ns")
 
 
-def examine(pictures: np.ndarray | Records, index: int) -> int | str:
-    """The picture's key, or what is wrong with it."""
+def key_or_fault(content: bytes, name: str) -> int | str:
     try:
-        image = encoded(pictures, index)
         # By Pillow, which notices data that ends too soon.
-        with decode.opened(image.name, image.content) as opened:
-            decode.pixels(opened, 1 / 8)
-        return key_of(image.content)
+        with decode.opened(name, content) as image:
+            decode.pixels(image, 1 / 8)
+    except VivaceError as error:
+        return str(error)
+    return key_of(content)
+
+
+def examine(path: str) -> int | str:
+    try:
+        return key_or_fault(content_of(path), path)
     except VivaceError as error:
         return str(error)
 
 
-def cache_file(pictures: np.ndarray | Records) -> Path:
-    digest = hashlib.sha256(np.ascontiguousarray(pictures.rows if isinstance(pictures, Records) else pictures).data)
-    paths = np.array(list(map(os.fsencode, pictures.store.paths))) if isinstance(pictures, Records) else pictures
-    if isinstance(pictures, Records):
-        digest.update(paths.data)
+def cache_file(paths: np.ndarray) -> Path:
+    digest = hashlib.sha256(np.ascontiguousarray(paths).data)
     for start in range(0, len(paths), 1 << 14):
         stamps = []
         for path in paths[start : start + (1 << 14)].tolist():
@@ -48,11 +50,11 @@ def cache_file(pictures: np.ndarray | Records) -> Path:
     return cache_folder("checked") / f"{digest.hexdigest()}.v1.npy"
 
 
-def examine_all(paths: np.ndarray | Records) -> tuple[np.ndarray, list[str]]:
+def examine_all(paths: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """Each file's key, zero where it is broken, and the messages for the broken ones."""
 
     def chunk(start: int) -> list[int | str]:
-        return [examine(paths, index) for index in unknown[start : start + CHUNK].tolist()]
+        return [examine(os.fsdecode(path)) for path in paths[unknown[start : start + CHUNK]].tolist()]
 
     # The cache only saves time, so a home folder that is read-only must not stop the run.
     cached, keys = None, np.zeros(len(paths), np.uint64)
@@ -71,14 +73,18 @@ def examine_all(paths: np.ndarray | Records) -> tuple[np.ndarray, list[str]]:
     return keys, [outcome for outcome in found if isinstance(outcome, str)]
 
 
+def report(broken: list[str], skip: bool, notes: list[str]) -> None:
+    if broken:
+        listed = "\n".join(broken[:10])
+        check(skip, f"{listed}\nTo leave out the {len(broken)} broken file(s), give --skip-broken.")
+        notes.append(f"Skipped {len(broken)} broken file(s):\n{listed}")
+
+
 def checked(samples: Labelled, skip: bool, notes: list[str]) -> Labelled:
     """The samples that can be read, with their keys."""
     if samples.keys.all():
         return samples
     keys, broken = examine_all(samples.pictures)
-    if broken:
-        listed = "\n".join(broken[:10])
-        check(skip, f"{listed}\nTo leave out the {len(broken)} broken file(s), give --skip-broken.")
-        check(keys.any(), f"{listed}\nNone of the {len(broken)} images of that split can be read.")
-        notes.append(f"Skipped {len(broken)} broken file(s):\n{listed}")
+    report(broken, skip, notes)
+    check(keys.any(), "\n".join([*broken[:10], f"None of the {len(broken)} images of that split can be read."]))
     return samples._replace(keys=keys).where(keys != 0)

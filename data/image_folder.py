@@ -15,8 +15,9 @@ from vivace.errors import check
 IMAGENET = "ILSVRC/Data/CLS-LOC"
 
 
-def picture_folders(root: Path) -> list[Path]:
-    return [Path(e) for e in layout.entries(root) if e.is_dir() and layout.holds(e.path, SUFFIXES)]
+def picture_folders(root: Path, most: int | None = None) -> list[Path]:
+    found = (entry for entry in layout.entries(root) if entry.is_dir() and layout.holds(entry.path, SUFFIXES))
+    return list(map(Path, itertools.islice(found, most)))
 
 
 def inner_root(root: Path, classes: Collection[str]) -> Path:
@@ -26,8 +27,8 @@ def inner_root(root: Path, classes: Collection[str]) -> Path:
             watch.note(root / nested)
             if (root / nested).is_dir():
                 return root / nested
-        folders = picture_folders(root)
-        if len(folders) != 1 or folders[0].name in classes or not picture_folders(folders[0]):
+        folders = picture_folders(root, 2)
+        if len(folders) != 1 or folders[0].name in classes or not picture_folders(folders[0], 1):
             break
         is_split = folders[0].name.lower() in layout.SPLITS and folders[0].name != root.name
         if is_split or any(entry.name.lower().endswith(SUFFIXES) for entry in layout.entries(root)):
@@ -45,13 +46,13 @@ def list_folder(folder: Path) -> tuple[dict[str, list[str]], list[str]]:
 
 
 def find_splits(root: Path) -> dict[str, Path]:
-    splits, folders = layout.split_folders(root), picture_folders(root)
+    splits, folders = layout.split_folders(root), picture_folders(root, 4)  # more than there are splits
     # Such as training_set beside test_set. Classes may have such words too, but not all of them.
     worded = {layout.split_in(folder.name): folder for folder in folders}
     if len(folders) == len(worded) > 1 and "train" in worded and None not in worded:
         return splits | {split: folder for split, folder in worded.items() if split}
     # Beside bus/ and car/, a train/ with no classes inside is a class itself.
-    if len(splits) == 1 and set(folders) - set(splits.values()) and not picture_folders(*splits.values()):
+    if len(splits) == 1 and set(folders) - set(splits.values()) and not picture_folders(min(splits.values()), 1):
         return {"all": root}
     return splits or {"all": root}
 

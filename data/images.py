@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from data import builtin_images, cifar, image_folder, layout, mnist
-from data.found_cache import remembered
 from data.image_check import checked
+from data.image_formats import find
 from data.label_table import folded
 from data.labelled import Found, Labelled, numbered
 from data.pictures import Framing, Pictures
@@ -19,23 +18,6 @@ from vivace.source import Data
 
 VALIDATION_SHARE = 0.1
 WITNESSES = 16
-
-
-def find(source: str | Builtin, classes: Sequence[str], skip: bool, with_test: bool = False) -> Found:
-    if isinstance(source, Builtin):
-        return builtin_images.digits() if source is Builtin.DEMO else builtin_images.tinted_noise()
-    if path := cifar.locate(source):
-        return remembered(["cifar", path.absolute()], lambda: cifar.read_cifar(path.absolute()))
-    if path := mnist.locate(source):
-        return remembered(["idx", path.absolute()], lambda: mnist.read_mnist(path.absolute()))
-    path = layout.existing(source).absolute()
-    check(
-        path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".txt"),
-        f"{source} is one file. Give --data a folder of images (unpack an archive first), or a label file.",
-    )
-    with_test = with_test or bool(classes)
-    key = ["folder", path, list(classes), with_test, skip]
-    return remembered(key, lambda: image_folder.read_folder(path, set(classes), with_test, skip))
 
 
 def pictures(samples: Labelled, split: str, classes: Sequence[str], framing: Framing, notes: list[str]) -> Pictures:
@@ -143,6 +125,10 @@ def load_images(
 ) -> Data:
     """With `trained`, the info of the network to be scored, its classes are kept and no training split is made."""
     found = source if isinstance(source, Found) else find(source, trained["classes"] if trained else (), skip_broken)
+    if 0 < found.shrunk_to < (needed := max(framing.eval_resize, framing.train_size)):
+        found.notes.append(
+            f"The pictures were packed at {found.shrunk_to} pixels. For full detail, use --size {needed}."
+        )
     if found.scores_on_test:
         found.splits["val"] = found.splits["test"]
     if trained:

@@ -1,4 +1,4 @@
-"""The quick way through an ordinary JPEG. It gives the very pixels that Pillow gives."""
+"""The quick way through an ordinary JPEG."""
 
 import struct
 from typing import Any, NamedTuple
@@ -50,8 +50,10 @@ def header(content: bytes) -> Header | None:
     return None
 
 
-def top_rows(content: bytes, found: Header, shrink: int, rows: int) -> np.ndarray:
+def top_rows(content: bytes, found: Header, shrink: int, rows: int, rough: bool) -> np.ndarray:
     """(H, W, 3) at 1/`shrink` scale, with at least the first `rows` rows of that right.
+
+    They are Pillow's very pixels, unless `rough` allows libjpeg's faster transform and colour upsampling.
 
     Most of the time goes into entropy decoding, which can skip nothing but can stop: the library is told that the
     picture ends there. The margin is for the colour channels, which are smoothed with the row below.
@@ -62,4 +64,4 @@ def top_rows(content: bytes, found: Header, shrink: int, rows: int) -> np.ndarra
         content = b"".join((view[:at], height.to_bytes(2), view[at + 2 :]))
     width = -(-found.width // shrink) if shrink > 1 else 0
     # Not strict, since the rows left over count as stray bytes. Pillow passes over such warnings too.
-    return simplejpeg.decode_jpeg(content, min_width=width, min_height=int(shrink > 1), strict=False)
+    return simplejpeg.decode_jpeg(content, min_width=width, min_height=int(shrink > 1), fastdct=rough, fastupsample=rough, strict=False)

@@ -44,4 +44,5 @@ class Found:
     classes: list[str] | None = None  # where the format fixes their order
     scores_on_test: bool = False  # a standard benchmark, whose papers do
     notes: list[str] = field(default_factory=list)
+    shrunk_to: int = 0  # the shorter side, where packing has made pictures smaller
     altered: str = ""  # how the pictures differ from those that the keys were taken from

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from data import watch
+from data import remote, watch
 from vivace.errors import VivaceError, check
+from vivace.urls import is_url
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation", "dev"), "val"
@@ -21,6 +22,9 @@ NAME, PATH = attrgetter("name"), attrgetter("path")
 
 
 def existing(source: str | Path) -> Path:
+    """The path, or the local copy of a URL."""
+    if is_url(source):
+        return remote.mirror(str(source))
     path = Path(source).expanduser()
     check(path.exists(), f"{source} does not exist. Check the path given to --data.")
     return path

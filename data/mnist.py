@@ -16,6 +16,8 @@ from data.download import download
 from data.labelled import Found, in_memory
 from vivace import files
 from vivace.errors import VivaceError, check
+from vivace.storage import Store
+from vivace.urls import is_url
 
 FILES = [f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 # Each set's address, and the MD5 of each of FILES.
@@ -73,6 +75,10 @@ def fetch(name: str) -> Path:
 
 def locate(source: str) -> Path | None:
     """The folder with IDX files, or one such file, if `source` is, holds or names that."""
+    if is_url(source):
+        store = Store(source)
+        is_idx = not store.stat() and any(NAME.fullmatch(name.rpartition("/")[2]) for name in store.list())
+        return locate(str(layout.existing(source))) if is_idx else None
     path = Path(source).expanduser()
     if not path.exists():
         name = re.sub("[-_]", "", source.lower())

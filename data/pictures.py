@@ -106,7 +106,8 @@ class Pictures(Source):
 
         # Decoding releases the GIL. In a loader worker torch has one thread, and so has this.
         is_decoding = self.pictures.ndim == 1 and len(self.kept) < len(self)
-        threads = min(len(rows), torch.get_num_threads() if is_decoding else 1)
+        waiting = self.pictures.container.readers if isinstance(self.pictures, Records) else 0
+        threads = min(len(rows), max(waiting, torch.get_num_threads()) if is_decoding else 1)
         with ThreadPoolExecutor(threads) as pool:
             list((pool.map if threads > 1 else map)(fill, range(threads)))
         return batch
@@ -160,7 +161,8 @@ class Pictures(Source):
         pixels = self.kept.get((index, shrink))
         if pixels is None:
             keep = self.has_room(4 * width * height // shrink**2)  # three channels, and a third more for smaller scales
-            pixels = (image or encoded(self.pictures, index)).pixels(size / min(w, h), None if keep else top + h)
+            image = image or encoded(self.pictures, index)
+            pixels = image.pixels(size / min(w, h), None if keep else top + h, rough=True)
             if keep and self.has_room(pixels.size):
                 self.kept[index, shrink], self.sizes[index] = pixels, (width, height)
         scale = pixels.shape[1] / width

@@ -1,7 +1,6 @@
 """Encoded pictures, each in a file of its own or as a record in a larger one."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,22 +9,20 @@ import numpy as np
 from data import decode
 
 
-class Store(Protocol):
+class Container(Protocol):
     """Files that hold many pictures each. A row says where one is."""
 
-    @property
-    def paths(self) -> Sequence[str]: ...
+    readers: int  # how many threads should read at once, where reading is mostly waiting
 
-    def read(self, row: Any) -> bytes: ...
-
-    def name(self, row: Any) -> str: ...
+    def read(self, row: Any) -> tuple[bytes, str]:
+        """The encoded picture, and a name for messages."""
 
 
 @dataclass(frozen=True)
 class Records:
     """Stands where an array of paths would."""
 
-    store: Store
+    container: Container
     rows: np.ndarray
     ndim = 1
 
@@ -37,17 +34,19 @@ class Records:
         return len(self.rows)
 
     def __getitem__(self, chosen: Any) -> Any:
-        return Records(self.store, self.rows[chosen])
+        return Records(self.container, self.rows[chosen])
 
 
 def encoded(pictures: np.ndarray | Records, index: int) -> decode.Encoded:
     if isinstance(pictures, Records):
-        row = pictures.rows[index]
-        return decode.Encoded(pictures.store.read(row), pictures.store.name(row))
+        return decode.Encoded(*pictures.container.read(pictures.rows[index]))
     path = os.fsdecode(pictures[index])
+    return decode.Encoded(content_of(path), path)
+
+
+def content_of(path: str) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
-            content = file.read()
+            return file.read()
     except OSError as error:
         raise decode.unreadable(path, error.strerror) from error
-    return decode.Encoded(content, path)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+ABSENT = "absent"
 SEEN: ContextVar[dict[str, str] | None] = ContextVar("seen", default=None)
 
 
@@ -20,7 +21,7 @@ def stamp(path: str, names: Iterable[str] | None = None) -> str:
         listing = os.fsencode("\0".join(os.listdir(path) if names is None else names))
         return f"{found.st_mtime_ns} {hashlib.sha256(listing).hexdigest()[:32]}"
     except OSError:
-        return "absent"
+        return ABSENT
 
 
 def note(path: str | Path, names: Iterable[str] | None = None) -> None:
