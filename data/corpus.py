@@ -20,13 +20,15 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn
 
-from data import layout
-from data.documents import Files, Reader, Stream, Texts, is_url
-from data.text_layout import find_splits
+from data import layout, remote
+from data.documents import Files, Reader, Stream, Texts, is_streamed
+from data.text_layout import find_splits, sort_out, split_of_file
 from data.token_store import Corpus, Writer, cached, hold_out
 from data.tokenizer import Tokenizer
 from vivace.errors import VivaceError, check, require
 from vivace.recipe import Builtin
+from vivace.storage import Store
+from vivace.urls import is_url, redact
 
 __all__ = ["Corpora", "Corpus", "builtin_texts", "load_corpora"]
 
@@ -66,11 +68,12 @@ def load_corpora(
     train on. `val_tokens` bounds a validation split that is streamed or held out. With `lines`, each line of a
     text file is a document. With `training=False`, a source may hold only validation or test text.
     """
-    identity, open_splits, remote, notes = locate(source, column, lines)
+    identity, open_splits, streamed, notes = locate(source, column, lines)
+    is_builtin, source = isinstance(source, Builtin), redact(os.fspath(source))
 
     def build(folder: Path) -> None:
         readers = open_splits()
-        if training and "train" not in readers and len(readers) == 1 and Path(source).expanduser().is_file():
+        if training and "train" not in readers and len(readers) == 1 and is_one_file(source, identity):
             readers = {"train": readers.popitem()[1]}
         names = " and ".join(readers)
         check("train" in readers or not training, f"{source} has {names} text and none to train on. Add a train split.")
@@ -81,7 +84,7 @@ def load_corpora(
         for split, reader in readers.items():
             if not (folder / split / "store.json").exists():
                 name = f"{source} ({split.replace('whole', 'train')})"
-                tokenize(reader, tokenizer, folder / split, limits[split] if remote else None, name)
+                tokenize(reader, tokenizer, folder / split, limits[split] if streamed else None, name)
         if "whole" in readers:
             whole = Corpus(folder / "whole")
             check(len(whole.tokens) >= FEWEST_TOKENS, f"{source} is too short to train on. Give more text.")
@@ -89,8 +92,8 @@ def load_corpora(
             shutil.rmtree(folder / "whole")
 
     # Scoring shares the training run's cache, unless the text has no training split.
-    trainable = training or remote or isinstance(source, Builtin) or "train" in identity
-    key = [identity, tokenizer.fingerprint, column, lines, remote and stream_tokens, val_tokens, trainable]
+    trainable = training or (streamed and isinstance(identity, str)) or is_builtin or "train" in identity
+    key = [identity, tokenizer.fingerprint, column, lines, streamed and stream_tokens, val_tokens, trainable]
     folder = cached(key, build)
     train, val, test = (Corpus(folder / s) if (folder / s).exists() else None for s in ("train", "val", "test"))
     check(train or not training, f"{source} has no text to train on. Add a train split.")
@@ -105,18 +108,50 @@ def load_corpora(
 def locate(
     source: str | Builtin, column: str, lines: bool
 ) -> tuple[Any, Callable[[], dict[str, Reader]], bool, list[str]]:
-    """What identifies the text, how to open its splits, whether it is remote, and notes. This needs no network."""
+    """What identifies the text, how to open its splits, whether it is streamed, and notes."""
     if isinstance(source, Builtin):
         texts = builtin_texts(source)
         return hashlib.sha256("\0".join(texts).encode()).hexdigest(), lambda: {"train": Texts(texts)}, False, []
     source = os.fspath(source)
-    if is_url(source):
+    if is_streamed(source):
         return source, lambda: {"train": Files([source], column, lines)}, True, []
+    if is_url(source) and not HUB_NAME.fullmatch(source):
+        return in_store(Store(source), column, lines)
     if not Path(source).expanduser().exists() and HUB_NAME.fullmatch(source):
         return source, functools.partial(hub_splits, source, column), True, []
     splits, notes = find_splits(source)
     stamps = {split: [(n, (s := os.stat(n)).st_size, s.st_mtime_ns) for n in names] for split, names in splits.items()}
     return stamps, lambda: {split: Files(names, column, lines) for split, names in splits.items()}, False, notes
+
+
+def in_store(store: Store, column: str, lines: bool) -> tuple[Any, Callable[[], dict[str, Reader]], bool, list[str]]:
+    """What the cache can take is read as a local copy would be. Anything larger is streamed, a file at a time."""
+    notes: list[str] = []
+    if file := store.stat():
+        listing, splits = {"": file}, {split_of_file(store.url.rpartition("/")[2]): [""]}
+    else:
+        listing = store.list()
+        check(listing, f"{store} does not exist, or is empty. Check the URL.")
+        visible = sorted(Path(name) for name in listing if all(map(layout.is_visible, name.split("/"))))
+        splits, notes = sort_out(Path(), visible, store.url)
+    stamps = {split: [(name, store.url, *listing[name]) for name in names] for split, names in splits.items()}
+    streamed = not remote.fits(listing.values())
+
+    def readers() -> dict[str, Reader]:
+        if streamed:
+            return {
+                s: Files(names, column, lines, lambda n: store.cached(n, listing[n])) for s, names in splits.items()
+            }
+        root = remote.hold(store.mirrored())
+        return {split: Files([str(root / name) for name in names], column, lines) for split, names in splits.items()}
+
+    return stamps, readers, streamed, notes
+
+
+def is_one_file(source: str, identity: Any) -> bool:
+    if is_url(source) and isinstance(identity, dict):
+        return any(stamps[0][0] == "" for stamps in identity.values())
+    return Path(source).expanduser().is_file()
 
 
 def hub_splits(source: str, column: str) -> dict[str, Reader]:

@@ -9,17 +9,21 @@ import lzma
 import re
 import shutil
 import tempfile
+import time
 import urllib.parse
 import urllib.request
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import IO, Any, Protocol
 
 import msgspec
 
 from data import tables
+from vivace import storage
 from vivace.errors import VivaceError, check, require
+from vivace.urls import redact
 
 PLAIN = (".txt", ".text", ".md", ".rst", ".tokens", ".raw")
 JSON = (".jsonl", ".ndjson", ".json")
@@ -107,36 +111,65 @@ def flatten(documents: Iterable[Document]) -> Iterator[str | None]:
             yield None
 
 
-def is_url(source: str) -> bool:
-    return source.lower().startswith(("http://", "https://"))
+def is_streamed(source: str) -> bool:
+    """Whether this is one text file on a web server. Any other URL goes through the cache of downloads."""
+    if not source.lower().startswith(("http://", "https://")):
+        return False
+    parts = urllib.parse.urlsplit(source)
+    name = parts.path.lower()
+    return "@" not in source.partition("?")[0] and name.endswith(SUFFIXES) and not name.endswith(DELIMITED)
 
 
 class Download(io.RawIOBase):
-    """The body of a URL. Unlike urllib's own, it fails where the connection drops instead of just ending."""
+    """The body of a URL. Where the connection drops, it asks for the rest, and fails if it cannot have that."""
 
     def __init__(self, url: str) -> None:
+        self.url, self.done = url, 0
         self.response = urllib.request.urlopen(url, timeout=60)
+        self.version = self.response.headers.get("ETag") or self.response.headers.get("Last-Modified")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        count = self.response.readinto(buffer)
-        if not count and self.response.length:
+        deadline = time.monotonic() + storage.patience()
+        for tries in itertools.count():
+            try:
+                if tries:
+                    self.response.close()
+                    self.response = self.rest()
+                count = self.response.readinto(buffer)
+                if not count and self.response.length:
+                    raise ConnectionError("the connection dropped")
+                self.done += count
+                return count
+            except (OSError, http.client.HTTPException) as error:
+                if 400 <= getattr(error, "code", 0) < 429 or not self.version or time.monotonic() >= deadline:
+                    raise
+            time.sleep(min(0.2 * (2**tries - 1), 15))
+        raise AssertionError
+
+    def rest(self) -> Any:
+        headers = {"Range": f"bytes={self.done}-", "If-Range": self.version}
+        response = urllib.request.urlopen(urllib.request.Request(self.url, headers=headers), timeout=60)
+        if response.status != 206:  # the file has changed, or the server sends only whole files
+            response.close()
+            self.version = None
             raise ConnectionError("the connection dropped")
-        return count
+        return response
 
     def close(self) -> None:
         if hasattr(self, "response"):
             self.response.close()
 
 
-def file_documents(name: str, column: str, lines: bool) -> Iterator[Document]:
-    path = Path((urllib.parse.urlsplit(name).path if is_url(name) else name).lower())
+def file_documents(source: str, column: str, lines: bool) -> Iterator[Document]:
+    name = redact(source)
+    path = Path((urllib.parse.urlsplit(name).path if is_streamed(name) else name).lower())
     unpack = COMPRESSED.get(path.suffix)
     kind = (Path(path.stem) if unpack else path).suffix
-    with io.BufferedReader(Download(name)) if is_url(name) else open(name, "rb") as raw:
-        if path.suffix == ".parquet" and is_url(name):
+    with io.BufferedReader(Download(source)) if is_streamed(name) else open(source, "rb") as raw:
+        if path.suffix == ".parquet" and is_streamed(name):
             with tempfile.TemporaryFile() as copy:  # Parquet keeps its index at the end
                 shutil.copyfileobj(raw, copy)
                 yield from parquet_rows(copy, name, column)
@@ -144,7 +177,8 @@ def file_documents(name: str, column: str, lines: bool) -> Iterator[Document]:
             yield from parquet_rows(raw, name, column)
         elif kind in DELIMITED or (path.suffix in JSON and raw.peek().lstrip(b"\xef\xbb\xbf \t\r\n")[:1] == b"["):
             check(
-                not unpack and not is_url(name), f"{name} is a table, which is not streamed. Give it as a plain file."
+                not unpack and not is_streamed(name),
+                f"{name} is a table, which is not streamed. Give it as a plain file.",
             )
             yield from (whole(record.cells[0]) for record in tables.read_table(name, [column]))
         else:
@@ -160,26 +194,34 @@ def file_documents(name: str, column: str, lines: bool) -> Iterator[Document]:
 class Files:
     """Paths or URLs. A text file is one document, or with `lines` one for each line; other files have one a row."""
 
-    def __init__(self, names: Sequence[str], column: str = "text", lines: bool = False) -> None:
-        self.names, self.column, self.lines = names, column, lines
+    def __init__(
+        self,
+        names: Sequence[str],
+        column: str = "text",
+        lines: bool = False,
+        copy: Callable[[str], AbstractContextManager[Any]] = nullcontext,  # from a name to a path, while it is read
+    ) -> None:
+        self.names, self.column, self.lines, self.copy = names, column, lines, copy
 
     def read(self, state: Any) -> Iterator[str | None]:
         first, skip = state or (0, 0)
         for index, name in enumerate(self.names[first:], first):
             self.file, self.done = index, 0
-            fix = "Check it, then run the same command to carry on." if is_url(name) else "Repair or remove it."
+            fix = "Check it, then run the same command to carry on." if is_streamed(name) else "Repair or remove it."
             try:
-                for piece in flatten(file_documents(name, self.column, self.lines)):
-                    wanted = self.file > first or self.done >= skip
-                    self.done += piece is None
-                    if wanted:
-                        yield piece
+                with self.copy(name) as path:
+                    for piece in flatten(file_documents(str(path), self.column, self.lines)):
+                        wanted = self.file > first or self.done >= skip
+                        self.done += piece is None
+                        if wanted:
+                            yield piece
             except VivaceError:
                 raise
             except UnicodeDecodeError as error:
-                raise VivaceError(f"{name} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+                raise VivaceError(f"{redact(name)} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
             except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError, http.client.HTTPException) as error:
-                raise VivaceError(f"{name} cannot be read ({error}). {fix}") from error
+                # `from None`, because the library's own message may hold the whole URL.
+                raise VivaceError(redact(f"{name} cannot be read ({error}). {fix}")) from None
 
     def state(self) -> Any:
         return self.file, self.done

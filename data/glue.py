@@ -9,6 +9,7 @@ from data.rows import read_rows
 from data.table_splits import Splits, hub_dataset, hub_records, is_hub_name
 from data.tables import Column, Record, from_rows, read_table
 from vivace.errors import VivaceError, check
+from vivace.urls import is_url, redact
 
 HUB = "nyu-mll/glue"
 PAIR = ("sentence1", "sentence2")
@@ -59,7 +60,7 @@ def task_of(source: str) -> str | None:
     """The task that --data names, as glue/SST-2 and nyu-mll/glue:sst2 do."""
     if is_hub_name(source):
         return task_named(source.partition(":")[2])
-    path = Path(source).expanduser().absolute()
+    path = layout.existing(source) if is_url(source) else Path(source).expanduser().absolute()
     return task_named(path.name) if path.is_dir() else None
 
 
@@ -91,7 +92,8 @@ def read_glue(source: str, name: str) -> Splits:
                 raise VivaceError(f"{folder} holds both {matches[0][0]} and {match[0]}. Keep the files of one format.")
             splits.setdefault(SPLITS[match[1].lower()], []).extend(read_file(folder / match[0], name))
     check(
-        splits, f"{source} does not hold the GLUE task {name}. Give the folder of its train.tsv and dev.tsv, or {HUB}."
+        splits,
+        f"{redact(source)} does not hold the GLUE task {name}. Give the folder of its train.tsv and dev.tsv, or {HUB}.",
     )
     names = {str(index): label for index, label in enumerate(task.classes or ())}
     return {

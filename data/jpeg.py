@@ -64,4 +64,6 @@ def top_rows(content: bytes, found: Header, shrink: int, rows: int, rough: bool)
         content = b"".join((view[:at], height.to_bytes(2), view[at + 2 :]))
     width = -(-found.width // shrink) if shrink > 1 else 0
     # Not strict, since the rows left over count as stray bytes. Pillow passes over such warnings too.
-    return simplejpeg.decode_jpeg(content, min_width=width, min_height=int(shrink > 1), fastdct=rough, fastupsample=rough, strict=False)
+    return simplejpeg.decode_jpeg(
+        content, min_width=width, min_height=int(shrink > 1), fastdct=rough, fastupsample=rough, strict=False
+    )

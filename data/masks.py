@@ -65,7 +65,7 @@ def load_masks(
 ) -> Data:
     """`resolution` is (height, width), and `labels` are the mask values that are classes."""
     root = layout.existing(source)
-    check(root.is_dir(), f"{source} is a file. Give the folder that holds the images and masks.")
+    check(root.is_dir(), f"{root} is a file. Give the folder that holds the images and masks.")
     root = pairs.unwrap(root)
     given = pairs.find_cases(root, decode.SUFFIXES)
     check(

@@ -13,10 +13,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from data import decode
+from data import decode, device_pictures
 from data.framing import DRAWS, Framing, centre, random_box
 from data.records import Records, encoded
 from vivace.algorithms import Plan
+from vivace.machine import Machine
 from vivace.source import Batch, Request, Source
 
 __all__ = ["DRAWS", "Framing", "Pictures", "centre", "random_box"]
@@ -58,9 +59,13 @@ class Pictures(Source):
         self.plan = Plan(size=framing.train_size)
         self.kept: dict[tuple[Any, ...], np.ndarray] = {}
         self.sizes: dict[int, tuple[int, int]] = {}  # of the pictures that are kept whole
+        self.resident: dict[tuple[torch.device, bool], Source] = {}
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    def placed(self, machine: Machine, request: Request) -> Source:
+        return device_pictures.placed(self, machine, request)
 
     def fetch(self, request: Request) -> Batch:
         framing, indices, size = self.framing, request.indices, self.framing.size_for(request)

@@ -1,18 +1,14 @@
 """The splits of a labelled data set: one table, a folder of tables, a URL or a hub name."""
 
 import hashlib
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from data import layout
 from data.corpus import HUB_NAME
-from data.documents import Download, is_url
 from data.tables import SUFFIXES, Column, MissingColumn, Record, from_objects, locate, read_table
 from data.text_layout import ABOUT_THE_DATA, named_in
-from data.token_store import cached
 from vivace.errors import VivaceError, check, require
 
 Splits = dict[str, list[Record]]
@@ -33,7 +29,7 @@ def read_splits(source: str, columns: Sequence[Column]) -> tuple[Splits, list[st
         found = {layout.SPLITS.get(key.lower()): (key, split) for key, split in hub_dataset(name, config).items()}
         found.pop(None, None)
         return {str(ours): hub_records(split, f"{source} ({key})", columns) for ours, (key, split) in found.items()}, []
-    path = download(source) if is_url(source) else layout.existing(source)
+    path = layout.existing(source)
     files, notes = ({"train": [path]}, []) if path.is_file() else split_files(path)
     splits = {}
     for split, names in files.items():
@@ -65,20 +61,6 @@ def split_files(folder: Path) -> tuple[dict[str, list[Path]], list[str]]:
         for other in others:
             raise VivaceError(f"{names[0]} and {other} could each be the {split} split. Move one, or give one file.")
     return splits, [f"Tables that name no split were left out: {len(rest)}, such as {name}." for name in rest[:1]]
-
-
-def download(url: str) -> Path:
-    name = Path(urlsplit(url).path).name
-    check(is_table(name), f"{url} does not end in one of {', '.join(SUFFIXES)}. Download it, and give the file.")
-
-    def fetch(folder: Path) -> None:
-        try:
-            with Download(url) as body, (folder / name).open("wb") as file:
-                shutil.copyfileobj(body, file)
-        except (OSError, EOFError) as error:
-            raise VivaceError(f"{url} cannot be fetched ({error}). Check the address and the connection.") from error
-
-    return cached(["table", url], fetch) / name
 
 
 def hub_dataset(name: str, config: str) -> Mapping[str, Any]:

@@ -16,13 +16,20 @@ def named_in(file: Path) -> str | None:
     return splits.pop() if len(splits) == 1 else None
 
 
+def split_of_file(name: str) -> str:
+    return next((layout.SPLITS[word] for word in name.lower().split(".") if word in layout.SPLITS), "train")
+
+
 def find_splits(source: str) -> tuple[dict[str, list[str]], list[str]]:
     """The files of "train", "val" and "test", and notes on what was left out."""
     root = layout.existing(source).resolve()
     if root.is_file():
-        named = [layout.SPLITS[word] for word in root.name.lower().split(".") if word in layout.SPLITS]
-        return {named[0] if named else "train": [str(root)]}, []
-    everything = [Path(name) for name in layout.walk(root, ("",))]
+        return {split_of_file(root.name): [str(root)]}, []
+    return sort_out(root, [Path(name) for name in layout.walk(root, ("",))], source)
+
+
+def sort_out(root: Path, everything: list[Path], source: str) -> tuple[dict[str, list[str]], list[str]]:
+    """The same from the visible files' names alone."""
     everything = [file for file in everything if not (file.parent == root and ABOUT_THE_DATA.fullmatch(file.name))]
     # With --data . the run's own folder lands among the text.
     runs = {file.parent for file in everything if file.name == "recipe.json"}
@@ -32,7 +39,7 @@ def find_splits(source: str) -> tuple[dict[str, list[str]], list[str]]:
     check(files, f"{source} holds no text files ({kinds}). Give their folder, or a single file of any name.")
 
     # An archive often unpacks into one folder that holds everything.
-    while len(inside := {file.relative_to(root).parts[0] for file in files}) == 1 and (root / min(inside)).is_dir():
+    while len(inside := {file.relative_to(root).parts[0] for file in files}) == 1 and files[0].parent != root:
         if min(inside).strip().lower() in layout.SPLITS:
             break
         root /= min(inside)

@@ -81,9 +81,8 @@ def read_volume(path: str) -> tuple[np.ndarray, np.ndarray]:
     return voxels.reshape(*voxels.shape[:3], -1), image.affine
 
 
-def read_case(case: Case) -> tuple[np.ndarray, np.ndarray]:
-    """The scan (slices, channels, H, W) and its labels (slices, H, W)."""
-    paths = (*case.images, case.label)
+def read_aligned(paths: Sequence[str]) -> tuple[list[np.ndarray], int]:
+    """Each file of one case as (slices, channels, H, W), and the axis that they are sliced along."""
     volumes, affines = zip(*map(read_volume, paths), strict=True)
     spacing = np.linalg.norm(affines[0][:3, :3], axis=0)
     for path, volume, affine in zip(paths, volumes, affines, strict=True):
@@ -94,11 +93,23 @@ def read_case(case: Case) -> tuple[np.ndarray, np.ndarray]:
             f"The headers of {path} and {paths[0]} put them in different places, so their voxels may not line up. "
             "Resample one to the other, or copy the scan's affine if only the header is wrong.",
         )
-    check(volumes[-1].shape[3] == 1, f"{case.label} has several channels. Labels need one value for each voxel.")
     # Axial slices, unless the scan was taken in thick slices along another axis.
     axis = int(spacing.argmax()) if spacing.max() > 1.5 * spacing[2] else 2
-    scan, labels = np.concatenate(volumes[:-1], 3), volumes[-1][..., 0]
-    return np.moveaxis(scan, (axis, 3), (0, 1)).swapaxes(2, 3), np.moveaxis(labels, axis, 0).swapaxes(1, 2)
+    return [np.moveaxis(volume, (axis, 3), (0, 1)).swapaxes(2, 3) for volume in volumes], axis
+
+
+def read_case(case: Case) -> tuple[np.ndarray, np.ndarray]:
+    """The scan (slices, channels, H, W) and its labels (slices, H, W)."""
+    (*scans, labels), _ = read_aligned((*case.images, case.label))
+    check(labels.shape[1] == 1, f"{case.label} has several channels. Labels need one value for each voxel.")
+    return np.concatenate(scans, 1), labels[:, 0]
+
+
+def occupied(used: np.ndarray, path: str) -> list[slice]:
+    """The slices, rows and columns within a scan's empty margins."""
+    check(used.any(), f"{path} holds nothing but zeros. Remove the case.")
+    spans = [np.flatnonzero(used.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
+    return [slice(span[0], span[-1] + 1) for span in spans]
 
 
 def standardize(scan: np.ndarray) -> np.ndarray:
@@ -119,10 +130,7 @@ def prepare(case: Case) -> tuple[Volume, Facts]:
     def convert() -> Facts:
         scan, labels = read_case(case)
         values = label_values.values_in(labels, case.label)
-        used = scan.any(1) | (labels != 0)
-        check(used.any(), f"{case.images[0]} holds nothing but zeros. Remove the case.")
-        spans = [np.flatnonzero(used.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
-        slices, rows, columns = (slice(span[0], span[-1] + 1) for span in spans)
+        slices, rows, columns = occupied(scan.any(1) | (labels != 0), case.images[0])
         scan = standardize(scan[slices, :, rows, columns])
         labels = np.ascontiguousarray(labels[slices, rows, columns], np.min_scalar_type(values[-1]))
         marked = np.flatnonzero(labels)

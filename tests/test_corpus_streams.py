@@ -68,7 +68,7 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.server.fetched += [name] * (self.command == "GET")
             body, headers = files[name], {"ETag": hashlib.sha1(files[name]).hexdigest()}
-            if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            if self.server.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
                 self.answer(body[int(span[1]) : int(span[2] or len(body)) + 1], 206, headers)
             else:
                 self.answer(body, 200, headers, self.server.cut)
@@ -92,6 +92,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "SAVE_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.fetched, server.refused, server.cut = {}, [], (), None
+        server.ranges = True
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -162,9 +163,10 @@ def test_a_url_gives_what_its_file_gives_and_a_dropped_connection_is_no_end(serv
         (tmp_path / name).write_bytes("\n".join(TEXTS).encode() if name == "a.txt" else shard(TEXTS))
     server.files[name] = (tmp_path / name).read_bytes()
     url, server.cut = f"{server.url}/{name}?download=1", len(server.files[name]) // 2
+    server.ranges = False
     with pytest.raises(VivaceError, match="the connection dropped"):
         load_corpora(url, BYTES, lines=True)
-    server.cut = None
+    server.ranges = True  # now the rest can be asked for
     local = load_corpora(str(tmp_path / name), BYTES, lines=True)
     assert load_corpora(url, BYTES, lines=True).fingerprint == local.fingerprint
     assert sorted(texts_of(local.train) + texts_of(local.val)) == TEXTS

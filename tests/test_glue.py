@@ -87,7 +87,7 @@ def test_the_hub_gives_a_task_and_any_table_with_its_class_names(hub):  # noqa: 
 def test_a_url_gives_its_table(server):  # noqa: F811
     server.files = {"t.csv": b"text,label\nnull,1\n"}
     assert read_splits(f"{server.url}/t.csv", ("text", "label"))[0]["train"][0].cells == ("null", "1")
-    with pytest.raises(VivaceError, match="cannot be fetched"):
+    with pytest.raises(VivaceError, match="does not exist"):
         read_splits(f"{server.url}/other.csv", ("text", "label"))
 
 

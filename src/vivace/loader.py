@@ -84,6 +84,49 @@ def unchanged(value: Any) -> Any:
 
 def fetch_all(source: Source, requests: Iterable[Request], workers: int | None, machine: Machine) -> Generator[Batch]:
     """The batch for each request, in order, on the device."""
+    if not overlaps(machine.device):
+        with closing(on_host(source, requests, workers, machine)) as batches:
+            yield from (to_device(batch, machine.device) for batch in batches)
+        return
+    remaining = iter(requests)
+    for first in itertools.islice(remaining, 1):
+        source = source.placed(machine, first)
+        with closing(on_host(source, itertools.chain([first], remaining), workers, machine)) as batches:
+            yield from one_ahead(batches, source, machine.device)
+
+
+def overlaps(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def one_ahead(batches: Iterable[Batch], source: Source, device: torch.device) -> Iterator[Batch]:
+    """Each batch is copied and worked on in a stream of its own, while the device trains on the one before."""
+    module: Any = torch.get_device_module(device)
+    side, waiting = module.Stream(), None
+    side.wait_stream(module.current_stream())  # for what `placed` has put on the device
+    for batch in itertools.chain(batches, [None]):
+        ready, main = waiting, module.current_stream()
+        # The device waits here, not the host. The next batch is queued after this, so it is not waited for.
+        main.wait_stream(side)
+        if batch is not None:
+            with module.stream(side):
+                waiting = source.arrive(to_device(batch, device))
+        if ready is not None:
+            for tensor in tensors_in(ready):
+                if not tensor.is_cpu:
+                    tensor.record_stream(main)  # or its memory could go to a later batch while the step reads it
+            yield ready
+
+
+def on_host(source: Source, requests: Iterable[Request], workers: int | None, machine: Machine) -> Generator[Batch]:
     workers = default_workers(source, machine) if workers is None else workers
     pin = machine.device.type == "cuda"
     batches: Iterable[Any] = map(source.fetch, requests)
@@ -102,7 +145,7 @@ def fetch_all(source: Source, requests: Iterable[Request], workers: int | None, 
         for batch in iterator:
             if isinstance(batch, VivaceError):
                 raise batch
-            yield to_device(batch, machine.device)
+            yield batch
     finally:
         # A traceback would keep the workers alive, and at exit they ignore the signal that should end them.
         if workers:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from torch.utils.data import TensorDataset, default_collate
 from vivace import randomness
 from vivace.algorithms import Algorithm, Plan
 from vivace.errors import check
+
+if TYPE_CHECKING:
+    from vivace.machine import Machine
 
 # By convention it has "inputs" and "targets", which is where algorithms look.
 Batch = dict[str, Any]
@@ -57,6 +60,14 @@ class Source:
     def fetch(self, request: Request) -> Batch:
         """Runs on the CPU, perhaps in a worker. Keep pictures as uint8."""
         raise NotImplementedError
+
+    def placed(self, machine: "Machine", request: Request) -> "Source":
+        """What the loader asks instead on a GPU, for requests like this one: a source that works in `arrive`."""
+        return self
+
+    def arrive(self, batch: Batch) -> Batch:
+        """Runs once on the device, beside the step before, and gives what the original source's `fetch` would."""
+        return batch
 
     def finish(self, batch: Batch) -> Batch:
         """Runs on the device: the place to turn uint8 into normalised floats."""
