@@ -80,8 +80,8 @@ def members_of(path: Path) -> dict[str, bytes]:
         files = [
             Path(entry) for entry in layout.entries(path) if entry.is_file() and MEMBER.fullmatch(entry.name.lower())
         ]
-        for file in files:
-            watch.note(file)
+        for batch in files:
+            watch.note(batch)
         return {file.name.lower(): file.read_bytes() for file in files}
     members = {}
     watch.note(path)

@@ -6,6 +6,7 @@ import http.client
 import io
 import itertools
 import lzma
+import math
 import re
 import shutil
 import tempfile
@@ -124,43 +125,45 @@ class Download(io.RawIOBase):
     """The body of a URL. Where the connection drops, it asks for the rest, and fails if it cannot have that."""
 
     def __init__(self, url: str) -> None:
-        self.url, self.done = url, 0
-        self.response = urllib.request.urlopen(url, timeout=60)
-        self.version = self.response.headers.get("ETag") or self.response.headers.get("Last-Modified")
+        self.url, self.done, self.version = url, 0, ""
+        self.response: Any = None
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        deadline = time.monotonic() + storage.patience()
+        began = time.monotonic()
         for tries in itertools.count():
             try:
-                if tries:
-                    self.response.close()
-                    self.response = self.rest()
+                self.response = self.response or self.rest()
                 count = self.response.readinto(buffer)
                 if not count and self.response.length:
                     raise ConnectionError("the connection dropped")
                 self.done += count
                 return count
             except (OSError, http.client.HTTPException) as error:
-                if 400 <= getattr(error, "code", 0) < 429 or not self.version or time.monotonic() >= deadline:
+                self.close()
+                limit = min(storage.patience(), math.inf if self.done else storage.FIRST_CONTACT_SECONDS)
+                is_hopeless = 400 <= getattr(error, "code", 0) < 429 or (self.done and not self.version)
+                if is_hopeless or time.monotonic() - began >= limit:
                     raise
             time.sleep(min(0.2 * (2**tries - 1), 15))
         raise AssertionError
 
     def rest(self) -> Any:
-        headers = {"Range": f"bytes={self.done}-", "If-Range": self.version}
+        headers = {"Range": f"bytes={self.done}-", "If-Range": self.version} if self.done else {}
         response = urllib.request.urlopen(urllib.request.Request(self.url, headers=headers), timeout=60)
-        if response.status != 206:  # the file has changed, or the server sends only whole files
+        if self.done and response.status != 206:  # the file has changed, or the server sends only whole files
             response.close()
-            self.version = None
+            self.version = ""
             raise ConnectionError("the connection dropped")
+        self.version = self.version or response.headers.get("ETag") or response.headers.get("Last-Modified", "")
         return response
 
     def close(self) -> None:
-        if hasattr(self, "response"):
+        if self.response:
             self.response.close()
+        self.response = None
 
 
 def file_documents(source: str, column: str, lines: bool) -> Iterator[Document]:

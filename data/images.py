@@ -11,6 +11,7 @@ from data.image_check import checked
 from data.image_formats import find
 from data.label_table import folded
 from data.labelled import Found, Labelled, numbered
+from data.layout import held_count
 from data.pictures import Framing, Pictures
 from vivace.errors import VivaceError, check
 from vivace.recipe import Builtin
@@ -46,7 +47,7 @@ def thresholds(samples: Labelled, share: float) -> dict[str, int]:
     names, places = numbered(samples.labels)
     distinct = map(np.unique, np.split(samples.keys[np.argsort(places)], np.bincount(places).cumsum()[:-1]))
     return {
-        name: int(keys[min(len(keys) - 1, max(1, round(share * len(keys)))) - 1])
+        name: int(keys[held_count(len(keys), share) - 1])
         for name, keys in zip(names, distinct, strict=True)
         if len(keys) > 1
     }

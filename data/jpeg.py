@@ -1,15 +1,14 @@
 """The quick way through an ordinary JPEG."""
 
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-simplejpeg: Any
 try:
     import simplejpeg
 except ModuleNotFoundError:  # a checkout that was copied to a machine and not installed: Pillow does it all
-    simplejpeg = None
+    simplejpeg = None  # type: ignore[assignment]
 
 BASELINE, PROGRESSIVE, SCAN, METADATA = 0xC0, 0xC2, 0xDA, 0xE1
 MOST_SEGMENTS = 64

@@ -97,6 +97,11 @@ def split_folders(folder: Path) -> dict[str, Path]:
     return by_split(Path(entry) for entry in entries(folder) if entry.is_dir())
 
 
+def held_count(count: int, share: float) -> int:
+    """How many of a group to validate on: at least one, and never the last one."""
+    return min(count - 1, max(1, round(share * count)))
+
+
 def held_out(names: Sequence[str], share: float, groups: np.ndarray | None = None) -> np.ndarray:
     """A mask of the samples to validate on: that share of each group, always leaving one to train on.
 
@@ -107,5 +112,5 @@ def held_out(names: Sequence[str], share: float, groups: np.ndarray | None = Non
     order = np.lexsort((ranks, groups))
     mask = np.zeros(len(names), bool)
     for members in np.split(order, np.unique(groups[order], return_index=True)[1][1:]):
-        mask[members[: min(len(members) - 1, max(1, round(share * len(members))))]] = True
+        mask[members[: held_count(len(members), share)]] = True
     return mask

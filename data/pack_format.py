@@ -82,8 +82,8 @@ def read_pack(root: Path | Store) -> Found:
         shard_name(name, n): size for name, split in manifest.splits.items() for n, size in enumerate(split.shards)
     }
     shards = Shards(root, list(sizes))
-    for shown, size, found in zip(shards.shown, sizes.values(), shards.sizes(), strict=True):
-        check(found in (size, None), f"{shown} has {found} bytes and should have {size}. Copy the data again.")
+    for shown, size, actual in zip(shards.shown, sizes.values(), shards.sizes(), strict=True):
+        check(actual in (size, None), f"{shown} has {actual} bytes and should have {size}. Copy the data again.")
 
     def read() -> Found:
         splits, first = {}, 0

@@ -83,7 +83,7 @@ class Pictures(Source):
         else:
             flips, draws = (column.tolist() for column in framing.choose(request)[:2])
             rows = list(zip(indices.tolist(), draws, flips, strict=True))
-            inputs = channels_first(self.each(lambda row: self.random_part(*row, size), rows, size))
+            inputs = channels_first(self.each(lambda row: self.random_part(row[0], row[1], row[2], size), rows, size))
         if request.algorithms:
             inputs = torch.stack([request.augment(*pair) for pair in zip(inputs, indices, strict=True)])
         return {"inputs": inputs, "targets": torch.from_numpy(self.targets[indices])}

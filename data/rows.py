@@ -78,6 +78,8 @@ def regularity(text: str, separator: str) -> float:
 
     csv.Sniffer counts characters instead, and so takes the commas of ordinary prose for separators.
     """
-    rows = islice(split(text[: 1 << 20], separator, quoted=separator != "\t", strict=False), 200)
-    widths = [len(cells) for _, cells in rows]
-    return max(Counter(width for width in widths if width > 1).values(), default=0) / max(1, len(widths))
+    shares = []
+    for quoted in (True, False) if separator == "\t" else (True,):
+        widths = [len(cells) for _, cells in islice(split(text[: 1 << 20], separator, quoted, strict=False), 200)]
+        shares.append(max(Counter(width for width in widths if width > 1).values(), default=0) / max(1, len(widths)))
+    return max(shares)

@@ -178,6 +178,7 @@ def test_every_kind_of_recipe_reads_a_url(web, name):
     assert read(f"{web.url}/d".replace("//", "//me:hunter2@")) == read("d")
 
 
+@pytest.mark.real
 def test_a_run_on_a_url_keeps_no_credential(web, small_shards, capfd):  # noqa: F811
     write_pictures("pack")
     url = f"{web.url}/pack?sig=s3cr3t".replace("//", "//me:hunter2@")

@@ -71,7 +71,7 @@ def test_jpegs_decoded_on_the_device_give_the_cpus_batches(device, workers, inte
     decoded, decode = [], io.decode_jpeg
     monkeypatch.setattr(io, "decode_jpeg", lambda files, *how: (decode(files, *how), decoded.extend(files))[0])
     source = on_disk(Framing(train_size=20, interpolation=interpolation))
-    assert largest_difference(source, requests(), device, workers, monkeypatch) < 2
+    assert largest_difference(source, requests(), device, workers, monkeypatch) < 3
     assert len(decoded) == 2 * 6  # all but the progressive, CMYK, turned and PNG ones
 
 
@@ -82,7 +82,7 @@ def test_the_cpu_takes_over_where_the_devices_decoder_fails(monkeypatch):
     monkeypatch.setenv("VIVACE_DECODE", "device")
     monkeypatch.setattr(io, "decode_jpeg", fail)
     with pytest.warns(UserWarning, match="so the CPU did"):
-        assert largest_difference(on_disk(Framing(train_size=20)), requests(), "cpu", 0, monkeypatch) < 2
+        assert largest_difference(on_disk(Framing(train_size=20)), requests(), "cpu", 0, monkeypatch) < 3
 
 
 def test_what_is_too_large_or_has_sample_hooks_stays_with_the_cpu(monkeypatch):

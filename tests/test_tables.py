@@ -81,6 +81,11 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, rows, separator, 
     assert cells(tmp_path / "t.csv") == [(tidy(text), label) for text, label in rows]
 
 
+def test_quoted_line_breaks_do_not_hide_the_tabs(tmp_path):
+    (tmp_path / "t.csv").write_text('text\tlabel\n"a\nb"\ty,z\n"c\nd"\ty,z\n')
+    assert cells(tmp_path / "t.csv") == [("a\nb", "y,z"), ("c\nd", "y,z")]
+
+
 def test_rows_need_no_header(tmp_path):
     path = write(tmp_path / "labels.csv", "a.jpg;cat, tabby\n\nb.jpg;dog\n")
     assert read_rows(path) == [(1, ["a.jpg", "cat, tabby"]), (3, ["b.jpg", "dog"])]
