@@ -7,11 +7,14 @@ corpora.train.rows(np.array([0, 128]), 129)  # packed blocks
 
 import functools
 import hashlib
+import itertools
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -169,6 +172,31 @@ def hub_splits(source: str, column: str) -> dict[str, Reader]:
     return {ours: Stream(found[theirs], f"{source} ({theirs})", column) for ours, theirs in splits.items()}
 
 
+def batches_of(reader: Reader, state: Any) -> Iterator[tuple[list[str | None], Any]]:
+    """Pieces to tokenize together, and the place to carry on from after them, if they end a document."""
+    batch: list[str | None] = []
+    size = 0
+    for piece in reader.read(state):
+        batch.append(piece)
+        size += len(piece) if piece else 64
+        # Progress can be saved only between documents, so a batch ends there unless one is very long.
+        if size >= (BATCH if piece is None else 2 * BATCH):
+            yield batch, reader.state() if piece is None else None
+            batch, size = [], 0
+    yield batch, None
+
+
+def encoding(
+    batches: Iterable[tuple[list[str | None], Any]], tokenizer: Tokenizer
+) -> Generator[tuple[list[str | None], Any, list[np.ndarray]]]:
+    """Each with its tokens. The tokenizer works on one batch while Python writes the last and reads the next."""
+    with ThreadPoolExecutor(1) as pool:
+        jobs = ((b, state, pool.submit(tokenizer.encode, [p for p in b if p is not None])) for b, state in batches)
+        for job, _ in itertools.pairwise(itertools.chain(jobs, [None])):
+            if job:
+                yield job[0], job[1], job[2].result()
+
+
 def tokenize(reader: Reader, tokenizer: Tokenizer, folder: Path, limit: int | None, name: str) -> None:
     """Write one store, saving progress as it goes. It stops with the first piece that reaches `limit` tokens."""
     eos, digest = np.array([tokenizer.eos], np.uint32), hashlib.blake2b(digest_size=8)
@@ -183,10 +211,9 @@ def tokenize(reader: Reader, tokenizer: Tokenizer, folder: Path, limit: int | No
     with Writer(folder, np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32) as writer, progress:
         task, saved = progress.add_task(name, total=None), time.monotonic()
 
-        def write(batch: list[str | None]) -> bool:
+        def write(batch: list[str | None], encoded: Iterator[np.ndarray]) -> bool:
             """Returns whether the limit has been reached."""
             nonlocal digest
-            encoded = iter(tokenizer.encode([piece for piece in batch if piece is not None]))
             arrays, ends, keys, count, full = [], [], [], writer.tokens, False
             for piece in batch:
                 if piece is not None:
@@ -207,21 +234,13 @@ def tokenize(reader: Reader, tokenizer: Tokenizer, folder: Path, limit: int | No
             progress.update(task, completed=count)
             return full
 
-        batch: list[str | None] = []
-        size = 0
-        for piece in reader.read(writer.state):
-            batch.append(piece)
-            size += len(piece) if piece else 64
-            # Progress can be saved only between documents, so a batch ends there unless one is very long.
-            if size >= (BATCH if piece is None else 2 * BATCH):
-                if partial := write(batch):
+        with closing(encoding(batches_of(reader, writer.state), tokenizer)) as batches:
+            for batch, state, encoded in batches:
+                if partial := write(batch, iter(encoded)):
                     break
-                batch, size = [], 0
-                if piece is None and time.monotonic() - saved >= SAVE_SECONDS:
-                    writer.save(reader.state())
+                if state is not None and time.monotonic() - saved >= SAVE_SECONDS:
+                    writer.save(state)
                     saved = time.monotonic()
-        else:
-            partial = write(batch)
         check(writer.tokens > writer.documents, f"{name} holds no text. Check the path given to --data.")
         writer.finish(partial=partial)
 

@@ -106,11 +106,13 @@ def write_split(target: Path, name: str, samples: Labelled, manifest: Manifest, 
     split, console = manifest.splits[name], Console(stderr=True)  # type: ignore[index]
     index = np.empty(split.pictures, INDEX)
     index["label"], index["key"] = numbered(samples.labels)[1], samples.keys
+    # Scores should not move, so the splits that are scored keep more: most of ImageNet's are left as they are.
+    how = (2 * size, max(manifest.quality, 95)) if name in ("val", "test") else (size, manifest.quality)
     shards = range(-(-split.pictures // SHARD))
     for number in track(shards, f"Packing {name}", console=console, transient=True, disable=not console.is_terminal):
         path, places = target / shard_name(name, number), range(split.pictures)[number * SHARD : (number + 1) * SHARD]
         if not path.exists():
-            write_shard(path, samples, places, size, manifest.quality)
+            write_shard(path, samples, places, *how)
         index["row"][places.start : places.stop], shrunk = places_in(path, number)
         manifest.size = size if shrunk else manifest.size
         split.shards.append(path.stat().st_size)
@@ -123,8 +125,8 @@ def pack(source: str, target: str, /, size: int = 256, quality: int = 85, skip_b
     Args:
         source: A folder, label file, archive, name or URL, as for --data.
         target: A new or empty folder.
-        size: Larger pictures are shrunk until their shorter side is this. Smaller ones are kept as they are.
-        quality: The JPEG quality of those that are shrunk.
+        size: Larger pictures are shrunk until their shorter side is this, or twice this in val and test.
+        quality: The JPEG quality of the training pictures that are shrunk.
         skip_broken: Leave out files that cannot be read or have no label, and report them.
     """
     check(size >= 1, f"--size must be at least 1, not {size}.")

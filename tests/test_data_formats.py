@@ -82,6 +82,14 @@ def test_large_pictures_are_shrunk_upright_and_keep_their_hold_out(small_shards)
         pack("p", "again")
 
 
+def test_pictures_for_scoring_are_shrunk_less(small_shards):
+    class_folders("d/train"), class_folders("d/val")
+    pack("d", "p", size=10)
+    packed, original = load("p"), load("d")
+    assert everything(packed.val) == everything(original.val)
+    assert everything(packed.train) != everything(original.train)
+
+
 def test_packed_cifar_is_the_same_pixels_and_still_scores_on_test(small_shards):
     os.mkdir("d")
     for seed, name in enumerate([*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]):

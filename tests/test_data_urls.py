@@ -184,5 +184,5 @@ def test_a_run_on_a_url_keeps_no_credential(web, small_shards, capfd):  # noqa: 
     url = f"{web.url}/pack?sig=s3cr3t".replace("//", "//me:hunter2@")
     assert run_module("recipes.convnet_mnist", "--data", url, "--duration", "2ba", "--out", "run") == 0
     written = [path for folder in ("run", "cache") for path in Path(folder).rglob("*") if path.is_file()]
-    everything = repr((capfd.readouterr(), written)).encode() + b"".join(map(Path.read_bytes, written))
-    assert not any(secret.encode() in everything for secret in SECRETS)
+    kept = repr((capfd.readouterr(), written)).encode() + b"".join(map(Path.read_bytes, written))
+    assert not any(secret.encode() in kept for secret in SECRETS)
