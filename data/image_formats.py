@@ -39,10 +39,10 @@ def read_remote(url: str, skip: bool) -> Found | None:
         names = tars.expand(name)
         return tars.read_tars(Shards(Store(folder + mark + query), names), names, skip)
     store = Store(url)
+    if remote.has(store, MANIFEST):  # first, since web servers often forbid asking for the folder itself
+        return read_pack(store)
     if store.stat():
         return None
-    if store.stat(MANIFEST):
-        return read_pack(store)
     listing = store.list()
     names = containers_in(listing)
     return tars.read_tars(Shards(store, names, listing), names, skip) if names and all(map(is_tar, names)) else None

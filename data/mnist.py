@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from data import layout, watch
+from data import layout, remote, watch
 from data.cache import cache_folder
 from data.download import download
 from data.labelled import Found, in_memory
+from data.pack_format import MANIFEST
 from vivace import files
 from vivace.errors import VivaceError, check
 from vivace.storage import Store
@@ -77,7 +78,8 @@ def locate(source: str) -> Path | None:
     """The folder with IDX files, or one such file, if `source` is, holds or names that."""
     if is_url(source):
         store = Store(source)
-        is_idx = not store.stat() and any(NAME.fullmatch(name.rpartition("/")[2]) for name in store.list())
+        is_other = store.url.lower().endswith(".tar") or remote.has(store, MANIFEST) or store.stat()
+        is_idx = not is_other and any(NAME.fullmatch(name.rpartition("/")[2]) for name in store.list())
         return locate(str(layout.existing(source))) if is_idx else None
     path = Path(source).expanduser()
     if not path.exists():

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from vivace import downloads
-from vivace.storage import Entry, Store
+from vivace.errors import VivaceError
+from vivace.storage import Entry, Store, Unreachable
 
 HELD: dict[Path, ExitStack] = {}
 LOCK = threading.Lock()
@@ -23,6 +24,16 @@ def hold(copy: AbstractContextManager[Path]) -> Path:
 
 def mirror(url: str) -> Path:
     return hold(Store(url).mirrored())
+
+
+def has(store: Store, name: str) -> bool:
+    """False too where the store refuses the question, as it may if the URL is a file's."""
+    try:
+        return bool(store.stat(name))
+    except Unreachable:
+        raise
+    except VivaceError:
+        return False
 
 
 def fits(files: Iterable[Entry]) -> bool:

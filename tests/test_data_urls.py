@@ -30,7 +30,7 @@ class Handler(SimpleHTTPRequestHandler):
         pass
 
     def list_directory(self, path):
-        return super().list_directory(path) if self.server.lists else self.send_error(404)
+        return super().list_directory(path) if self.server.lists else self.send_error(403)
 
     def do_GET(self):
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
@@ -181,6 +181,7 @@ def test_every_kind_of_recipe_reads_a_url(web, name):
 @pytest.mark.real
 def test_a_run_on_a_url_keeps_no_credential(web, small_shards, capfd):  # noqa: F811
     write_pictures("pack")
+    web.lists = False
     url = f"{web.url}/pack?sig=s3cr3t".replace("//", "//me:hunter2@")
     assert run_module("recipes.convnet_mnist", "--data", url, "--duration", "2ba", "--out", "run") == 0
     written = [path for folder in ("run", "cache") for path in Path(folder).rglob("*") if path.is_file()]
