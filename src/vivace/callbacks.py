@@ -8,8 +8,8 @@ from typing import Any
 class Callback:
     """Override what you need. Return True from `on_step`, `on_log` or `on_eval` to finish the run early."""
 
-    def on_start(self, folder: Path, record: Mapping[str, Any]) -> None:
-        """`record` is the contents of recipe.json."""
+    def on_start(self, folder: Path | str, record: Mapping[str, Any]) -> None:
+        """`folder` is a path, or a URL as text. `record` is the contents of recipe.json."""
 
     def on_note(self, text: str) -> None:
         """Something that the user should hear."""

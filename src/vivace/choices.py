@@ -33,10 +33,10 @@ def best_precision(machine: Machine) -> Precision:
     return "bf16" if machine.has_bf16 else "fp16" if machine.device.type == "cuda" else "fp32"
 
 
-def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:
+def autocast(device: torch.device, precision: Precision, cache: bool = True) -> AbstractContextManager[object]:
     if precision == "fp32":
         return nullcontext()
-    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16, cache_enabled=cache)
 
 
 def best_microbatch(probe: Probe, machine: Machine, precision: Precision) -> int:
@@ -54,6 +54,8 @@ def best_microbatch(probe: Probe, machine: Machine, precision: Precision) -> int
 
 def choose(options: Options, machine: Machine, probe: Probe, timeline: Timeline) -> Choices:
     precision = options.precision or best_precision(machine)
+    if precision == "fp16" and options.parallel != "ddp":
+        precision = "fp32"  # loss scaling does not span shards
     compiled = options.compile
     if compiled is None:
         samples = timeline.steps * timeline.samples_per_step
@@ -77,9 +79,13 @@ def reuse(record: Mapping[str, Any], fresh: Choices, options: Options, machine: 
         anew.update(names)
     if earlier.precision == "bf16" and not machine.has_bf16:
         anew.add("precision")
+    if earlier.precision == "fp16" and options.parallel != "ddp":
+        anew.add("precision")
     if hardware["memory_gib"] < 0.9 * record["hardware"]["memory_gib"] and fresh.microbatch < earlier.microbatch:
         anew.add("microbatch")
     if record["hardware"]["cores"] > hardware["cores"] and earlier.threads > machine.cores:
         anew.add("threads")
     chosen = replace(earlier, **{name: getattr(fresh, name) for name in anew})
+    if "microbatch_limit" in record and hardware["memory_gib"] <= record["hardware"]["memory_gib"]:
+        chosen = replace(chosen, microbatch=min(chosen.microbatch, record["microbatch_limit"]))
     return chosen, [name for name in names if getattr(chosen, name) != getattr(earlier, name)]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vivace import randomness
+from vivace import randomness, shards
 from vivace.choices import autocast
 from vivace.loader import fetch_all
 from vivace.machine import Machine
@@ -49,15 +49,23 @@ def score(
     batches = source.eval_batches(microbatch)[:most_batches]
     mine = batches[machine.rank :: machine.world]
     sums: list[Tensor | float] = [0.0, 0.0]
-    for batch in fetch_all(source, [Request(indices, source.plan) for indices in mine], workers, machine):
-        if stopped():
+    # Each pass through a sharded network needs every process. One that has run out repeats a batch, unscored.
+    in_step = any(map(shards.is_sharded, model.parameters()))
+    passes = mine + batches[:1] * (in_step and len(mine) * machine.world < len(batches))
+    fetched = fetch_all(source, [Request(indices, source.plan) for indices in passes], workers, machine)
+    for index, batch in enumerate(fetched):
+        if machine.largest(bool(stopped()))[0] if in_step else stopped():
             break
         batch = source.finish(batch)
         # A CPU scores in fp32, so that a score does not depend on which kind of CPU it was.
         with autocast(machine.device, precision if machine.device.type == "cuda" else "fp32"):
             outputs = task(model, batch)
+            if index == len(mine):
+                continue
             sums += task.loss(outputs, batch)[:2]
         task.update(metrics, outputs, batch)
+    fetched.close()
+    machine.meet()  # their shares of a large split can take very different times
     if machine.largest(bool(stopped()))[0]:
         return None
 

@@ -47,7 +47,7 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def versioned(content: Any, path: Path) -> dict[str, Any]:
+def versioned(content: Any, path: Path | str) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise DamagedFile(f"{path} was not written by Vivace.")
     check(content["format"] <= FORMAT, f"{path} was written by a later Vivace. Upgrade to open it.")
@@ -60,14 +60,20 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(path.read_bytes(), path)
+
+
+def parse_json(text: bytes, path: Path | str) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise DamagedFile(f"{path} is not valid JSON ({error}). Repair it or restore it from a copy.") from error
     return versioned(content, path)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], details: Mapping[str, Any]) -> None:
+def write_tensors(
+    path: Path, tensors: Mapping[str, "Tensor"], details: Mapping[str, Any], header: Mapping[str, str] | None = None
+) -> None:
     from safetensors.torch import save_file
 
     packed, seen = {}, set()
@@ -80,7 +86,9 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], details: Mapping[
     with replacing(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode
-        save_file(packed, draft, {"format": "pt", "vivace": json.dumps({"format": FORMAT, **details})})
+        save_file(
+            packed, draft, {"format": "pt", "vivace": json.dumps({"format": FORMAT, **details}), **(header or {})}
+        )
         draft.chmod(mode)  # safetensors makes its files private, whatever the umask
 
 

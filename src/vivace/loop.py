@@ -2,25 +2,25 @@
 
 import itertools
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import closing
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
-from vivace import checkpoint, files, meter, process
+from vivace import checkpoint, files, memory, meter, process, shards
 from vivace.callbacks import Callback
 from vivace.choices import Choices
 from vivace.duration import Every
 from vivace.errors import Interrupted, check
 from vivace.evaluation import score
-from vivace.loader import training_work
+from vivace.loader import Work, training_work
 from vivace.meter import Clock, Diverged, Meter
-from vivace.options import Options
 from vivace.recipe import Builtin
 from vivace.run_folder import RunFolder
+from vivace.saver import Saver
 from vivace.setup import Setup
 from vivace.step import Stepper
 
@@ -31,16 +31,17 @@ class Loop:
         setup: Setup,
         stepper: Stepper,
         choices: Choices,
-        options: Options,
+        record: dict[str, Any],
         folder: RunFolder,
         clock: Clock,
         callbacks: Sequence[Callback],
     ) -> None:
-        self.setup, self.stepper, self.choices, self.options = setup, stepper, choices, options
-        self.folder, self.clock, self.callbacks = folder, clock, callbacks
+        self.setup, self.stepper, self.choices, self.options = setup, stepper, choices, setup.options
+        self.record, self.folder, self.clock, self.callbacks = record, folder, clock, callbacks
         self.machine, self.timeline = setup.machine, setup.timeline
         self.writes = self.machine.rank == 0
-        self.meter, self.signal = Meter(self.machine), process.StopSignal()
+        self.meter, self.signal = Meter(self.machine), process.StopSignal(self.options.stop_signals())
+        self.saver = Saver(folder, self.machine, stepper.team, self.options.keep_checkpoints)
         self.samples = 0
         self.first_step_at: float | None = None  # on the run's clock
         self.owes_eval = False  # an evaluation was due at this step and has not been finished
@@ -49,17 +50,19 @@ class Loop:
         self.best: dict[str, Any] | None = None
 
     def run(self) -> dict[str, Any]:
-        with self.signal.listening():
-            self.train()
+        with self.signal.listening(), closing(self.saver):
+            while work := self.train():
+                self.shrink(work)
             return self.finish()
 
-    def train(self) -> None:
+    def train(self) -> Work | None:
+        """To the end of the run, or until memory runs out: then return the work that did not fit."""
         stepper, clock, options, timeline = self.stepper, self.clock, self.options, self.timeline
         seconds = self.machine.largest(clock.seconds())[0]
         self.first_step_at = seconds if self.first_step_at is None else self.first_step_at
         progress = self.progress(stepper.step, seconds)
         if progress >= 1 or self.stopped_early:
-            return
+            return None
         if self.owes_eval:
             self.evaluate(progress)
         log_every = options.log_every or f"{min(20, max(1, timeline.steps // 100))}ba"
@@ -81,18 +84,20 @@ class Loop:
             steps,
             lambda step: stepper.plan_at(self.progress(step, seconds)),
         )
+        owes_save = False
         with closing(loader):
             while progress < 1 and not self.stopped_early:
                 began = meter.now()
                 work = next(loader)
                 clock.spent["data"] += meter.now() - began
-                losses = stepper(work, progress)
+                if (losses := stepper.attempt(work, progress)) is None:
+                    return work
                 step = stepper.step
                 self.meter.add(step, losses)
                 self.samples += work.samples
 
                 # Every process must take the same turns below, whatever its own clock and signals say.
-                seconds, signal = self.machine.largest(clock.seconds(), self.signal.number)
+                seconds, signal, sending = self.machine.largest(clock.seconds(), self.signal.number, self.saver.poll())
                 progress = self.progress(step, seconds)
                 if log.due(step, seconds) or progress >= 1:
                     self.log(progress)
@@ -103,8 +108,25 @@ class Loop:
                 self.stopped_early = progress < 1 and bool(self.machine.largest(self.asked_to_stop)[0])
                 if signal:
                     self.interrupt()
-                if save.due(step, seconds) or progress >= 1 or self.stopped_early:
-                    self.save()
+                # While one checkpoint is on its way to a store, training goes on and the next one waits.
+                owes_save |= save.due(step, seconds)
+                last = progress >= 1 or self.stopped_early
+                if last or (owes_save and not sending):
+                    self.save(last)
+                    owes_save = False
+        return None
+
+    def shrink(self, work: Work) -> None:
+        microbatch = memory.smaller(self.choices.microbatch, work, self.setup)
+        self.choices, self.stepper.microbatch = replace(self.choices, microbatch=microbatch), microbatch
+        self.record = self.record | {"choices": asdict(self.choices), "microbatch_limit": microbatch}
+        note = f"Out of memory in step {self.stepper.step + 1}: microbatches now hold up to {microbatch}."
+        can_repeat = self.stepper.take_back()
+        if self.writes or not can_repeat:
+            self.folder.write_record(self.record)
+        if not can_repeat:
+            raise memory.StartAgain(f"{note} Run the same command to resume from the latest checkpoint.")
+        self.tell("on_note", note)
 
     def progress(self, step: int, seconds: float) -> float:
         budget = self.timeline.seconds
@@ -167,36 +189,39 @@ class Loop:
         value, sign = metrics[task.monitor], 1 if task.higher_is_better else -1
         if value is not None and sign * value > (sign * self.best["value"] if self.best else -math.inf):
             self.best = {"metric": task.monitor, "value": value, "step": self.stepper.step}
-            if self.writes:
-                with self.clock.timing("save"):
-                    files.write_tensors(self.folder.best, self.setup.model.state_dict(), {"best": self.best})
+            with self.clock.timing("save"):
+                weights = shards.gather_weights(self.setup.model, keep=self.writes)
+                self.machine.on_first(lambda: files.write_tensors(self.folder.best, weights, {"best": self.best}))
 
-    def save(self) -> None:
+    def save(self, last: bool) -> None:
         self.meter.settle()
         with self.clock.timing("save"):
             # A finite loss can still be followed by an update that is not.
-            if not torch.stack([p.detach().sum() for p in self.stepper.parameters]).isfinite().all():
+            sums = torch.stack(
+                [shards.local(p).detach().sum().to(self.machine.device) for p in self.stepper.parameters]
+            )
+            if self.machine.largest(not sums.isfinite().all())[0]:
                 raise Diverged("the weights are", self.stepper.step)
-            if self.writes:
-                checkpoint.save(self.folder.checkpoint(self.stepper.step), self.state_dict())
-                self.folder.rotate(self.stepper.step, self.options.keep_checkpoints)
+            self.saver.save(self.stepper.step, self.state_dict(), last)
 
     def interrupt(self) -> None:
-        self.save()
-        # Waits for the save: torchrun would end the first process as soon as another one exits.
+        self.save(last=True)
+        self.saver.wait()
         signal = int(self.machine.largest(self.signal.number)[0])
-        step, path = self.stepper.step, self.folder.path
-        raise Interrupted(f"Stopped and saved at step {step} in {path}. Run the same command to resume.", signal)
+        step, place = self.stepper.step, self.folder.place
+        raise Interrupted(f"Stopped and saved at step {step} in {place}. Run the same command to resume.", signal)
 
     def finish(self) -> dict[str, Any]:
         stepper = self.stepper
         progress = self.progress(stepper.step, self.machine.largest(self.clock.seconds())[0])
         scored = self.evaluate(progress)
-        with self.clock.timing("save"), stepper.evaluating() as model:
-            weights = {name: value.clone() for name, value in model.state_dict().items()}
-            if self.writes:
-                files.write_tensors(self.folder.weights, weights, {"step": stepper.step})
-        model.load_state_dict(weights)
+        with self.clock.timing("save"):
+            with stepper.evaluating() as model:
+                weights = shards.gather_weights(model, keep=self.writes)
+                self.machine.on_first(lambda: files.write_tensors(self.folder.weights, weights, {"step": stepper.step}))
+                parts = {name: shards.local(value).clone() for name, value in model.state_dict().items()}
+            shards.load_weights(model, parts, cut=False)
+            self.saver.wait()
         if self.choices.compile:
             self.clock.spent["compile"] += torch._dynamo.utils.calculate_time_spent().get("total_wall_time", 0.0)
         result = {
@@ -217,6 +242,7 @@ class Loop:
             **scored,
         }
         self.machine.on_first(lambda: files.write_json(self.folder.result, result))
+        self.machine.on_first(lambda: self.folder.publish(self.folder.weights, self.folder.result))
         return self.machine.on_first(lambda: result)
 
     def state_dict(self) -> dict[str, Any]:
@@ -227,11 +253,12 @@ class Loop:
 
     def resume(self) -> None:
         """Go on from the folder's latest checkpoint, if it has one."""
-        saved = checkpoint.load_latest(self.folder)
+        saved = checkpoint.load_latest(self.folder, self.stepper.rows_to_load(), self.machine)
         step = saved["step"] if saved else 0
+        self.machine.meet()
         check(
             sum(self.machine.largest(step, -step)) == 0,
-            f"The processes see different checkpoints in {self.folder.path}. Put --out on storage that they share.",
+            f"The processes see different checkpoints in {self.folder.place}. Put --out on storage that they share.",
         )
         if saved:
             self.stepper.load_state_dict(saved)
@@ -240,11 +267,7 @@ class Loop:
             self.clock.resume(saved["seconds"])
         if self.writes:
             self.folder.rewind_log(saved["log_size"] if saved else 0)
-        if self.folder.best.exists():
-            try:
-                self.best = files.read_tensors(self.folder.best, details_only=True)[1]["best"]
-            except files.DamagedFile as error:
-                warnings.warn(f"{error} The next evaluation will replace it.", stacklevel=1)
+        self.best = self.machine.on_first(self.folder.best_so_far)
         self.tell(
             "on_note", f"Resuming from step {step}." if saved else "This run saved no checkpoint: starting at step 0."
         )

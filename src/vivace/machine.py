@@ -1,11 +1,15 @@
 """This process's device, and the other processes that torchrun started beside it."""
 
 import atexit
+import functools
 import gc
 import os
 import platform
 import re
+import signal
+import sys
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,9 +21,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vivace import process
 from vivace.errors import VivaceError, check, is_bad_input
 
 T = TypeVar("T")
+# How long a process waits for one that prepares data or saves, and for the others to run out of memory too.
+PATIENT, BRIEF = timedelta(days=1), timedelta(seconds=15)
 
 
 def system_file(path: str) -> str:
@@ -81,6 +88,20 @@ class Machine:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tuple(tensor.tolist())
 
+    def meet(self) -> None:
+        """Wait for all processes, for as long as they take."""
+        if self.world > 1:
+            dist.all_reduce(torch.zeros(1), group=side_groups(dist.group.WORLD)[PATIENT])
+
+    def agree_soon(self, *values: float) -> bool:
+        """Whether all processes come here within seconds, with the same values. If they do not, the job must end."""
+        tensor = torch.tensor([*values, *(-value for value in values)], dtype=torch.float64)
+        try:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, side_groups(dist.group.WORLD)[BRIEF])
+        except RuntimeError:
+            return False
+        return not tensor.view(2, -1).sum(0).any()
+
     def on_first(self, work: Callable[[], T]) -> T:
         """Do the work in the first process alone. All get its result, or its refusal."""
         if self.world == 1:
@@ -93,7 +114,7 @@ class Machine:
                 if not is_bad_input(error):
                     raise
                 outcome = [VivaceError(str(error))]
-        dist.broadcast_object_list(outcome, device=torch.device("cpu"))
+        dist.broadcast_object_list(outcome, 0, side_groups(dist.group.WORLD)[PATIENT], torch.device("cpu"))
         if isinstance(outcome[0], VivaceError):
             raise outcome[0]
         return outcome[0]
@@ -102,7 +123,9 @@ class Machine:
         """Do the work in every process, letting the first one fill the caches."""
         results = []
         self.on_first(lambda: results.append(work()))
-        return results[0] if results else work()
+        result = results[0] if results else work()
+        self.meet()
+        return result
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -120,22 +143,65 @@ def pick_device(name: str | None) -> torch.device:
     return device
 
 
+@functools.cache
+def side_groups(world: Any) -> dict[timedelta, Any]:
+    """Groups on the CPU beside the one that trains, each with a time limit of its own."""
+    # The patient one first: connecting counts against the limit, and it brings the processes into step.
+    return {limit: dist.new_group(backend="gloo", timeout=limit) for limit in (PATIENT, BRIEF)}
+
+
+def fresh_store(store: Any, rank: int, world: int) -> Any:
+    """A part of torchrun's store that no earlier attempt has used.
+
+    The store outlives a restart, and a process that found an old address in it would connect to a dead one.
+    Each process shows a ticket, until the first one has answered it with the name of the new part.
+    """
+    ticket = uuid.uuid4().hex
+    if rank:
+        store.set(f"vivace/ticket/{rank}", ticket)
+        ticket = store.get(f"vivace/answer/{ticket}").decode()
+        store.set(f"{ticket}/heard/{rank}", "")
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, world) if rank == 0 else ():
+        while not store.check([f"{ticket}/heard/{other}"]):
+            check(time.monotonic() < deadline, f"Process {other} never joined the job.")
+            store.set(f"vivace/answer/{store.get(f'vivace/ticket/{other}').decode()}", ticket)
+            time.sleep(0.002)
+    return dist.PrefixStore(ticket, store)
+
+
 def leave_group() -> None:
+    if hasattr(sys, "last_value"):  # after an error, NCCL can wait for ever for the others to leave too
+        signal.alarm(10)
     # gloo's threads need the GIL to free their last tensors, and can abort the process if Python is shutting down.
     time.sleep(0.2)
+    side_groups.cache_clear()
     gc.collect()  # a DDP wrapper would keep the group and its threads alive
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
+def join_group(device: torch.device) -> None:
+    if dist.is_initialized():
+        return
+    timeout = timedelta(seconds=float(os.environ.get("VIVACE_RANK_TIMEOUT", 900)))
+    store, rank, world = dist.HashStore(), 0, 1
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        process.follow_launcher()
+        store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
+        store = fresh_store(store, rank, world)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
+    # Kept until exit, so that one program can train and score several times.
+    atexit.register(leave_group)
+
+
 def find_machine(device_name: str | None = None) -> Machine:
     """The machine, connected to the other processes if torchrun started any."""
     device = pick_device(device_name)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        # The others wait this long while the first process prepares the data.
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
-        # Kept until exit, so that one program can train and score several times.
-        atexit.register(leave_group)
-    if not dist.is_initialized():
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        join_group(device)
+    if not dist.is_initialized() or dist.get_world_size() == 1:
         return Machine(device)
+    side_groups(dist.group.WORLD)
     return Machine(device, dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from vivace import randomness
+from vivace import randomness, shards
 from vivace.loader import to_device
 from vivace.machine import Machine
 from vivace.source import Request, Source
@@ -24,11 +24,13 @@ class Probe:
         indices = source.largest()
         self.samples = len(indices)
         self.batch = source.finish(to_device(source.fetch(Request(indices, source.plan, train=True)), machine.device))
-        weights = {p.untyped_storage().data_ptr(): p.nbytes for p in model.parameters()}
+        weights = {p.untyped_storage().data_ptr(): p.nbytes for p in map(shards.local, model.parameters())}
         kept: dict[int, int] = {}
 
         def keep(tensor: Tensor) -> Tensor:
-            if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in weights:
+            # Under FSDP, the weights in a forward pass are gathered copies.
+            is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+            if tensor.layout == torch.strided and not is_weight and tensor.untyped_storage().data_ptr() not in weights:
                 kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor.detach()
 

@@ -8,13 +8,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 import torch
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
@@ -55,17 +56,27 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-class StopSignal:
-    """Holds back Ctrl-C and SIGTERM until the loop can save. A second Ctrl-C quits at once."""
+def follow_launcher() -> None:
+    """Get SIGTERM when torchrun dies. A process that trained on alone would keep its GPU and the run folder."""
+    if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
-    def __init__(self) -> None:
+
+class StopSignal:
+    """Holds back signals until the loop can save. A second Ctrl-C quits at once."""
+
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self.numbers, self.pid = numbers, os.getpid()
         self.number = 0
         self.since = 0.0
 
     def receive(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self.pid:  # a loader worker
+            return
         if not self.number:
             self.number, self.since = number, time.monotonic()
-            os.write(2, b"\nStopping: this step will finish and be saved. Press Ctrl-C again to quit now.\n")
+            if os.environ.get("RANK", "0") == "0":
+                os.write(2, b"\nStopping: this step will finish and be saved. Press Ctrl-C again to quit now.\n")
         # Launchers pass a signal on, so one key press can arrive twice.
         elif number == signal.SIGINT and time.monotonic() - self.since > 0.5:
             raise KeyboardInterrupt
@@ -74,6 +85,6 @@ class StopSignal:
     def listening(self) -> Iterator[None]:
         with ExitStack() as undo:
             if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
+                for number in self.numbers:
                     undo.callback(signal.signal, number, signal.signal(number, self.receive) or signal.SIG_DFL)
             yield

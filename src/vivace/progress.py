@@ -12,13 +12,14 @@ from rich import progress as bars
 from vivace.callbacks import Callback
 from vivace.cli.flags import as_flag
 from vivace.errors import printable
+from vivace.urls import redact
 
 SECONDS_BETWEEN_LINES = 15
 CLASSES_SHOWN = 20
 
 
 def say(text: str) -> None:
-    print(printable(text), flush=True)
+    print(printable(redact(text)), flush=True)
 
 
 def clock_time(seconds: float) -> str:
@@ -50,7 +51,8 @@ def describe_run(record: Mapping[str, Any]) -> str:
         f"from {record['data']['train_samples']:,}; algorithms: {', '.join(settings['algorithms']) or 'none'}",
         f"Running on {hardware['processes']} x {hardware['gpu'] or hardware['device']} in {choices['precision']}, "
         f"microbatches of up to {choices['microbatch']}, {choices['threads']} threads"
-        + (", compiled" if choices["compile"] else ""),
+        + (", compiled" if choices["compile"] else "")
+        + (f", {record['parallel']}" if record.get("parallel") else ""),
     ]
     if record["followed"]:
         lines.append("These settings follow from yours; give a flag to fix one:")
@@ -66,7 +68,7 @@ class Progress(Callback):
         self.next_update = 0.0
         self.latest = ""
 
-    def on_start(self, folder: Path, record: Mapping[str, Any]) -> None:
+    def on_start(self, folder: Path | str, record: Mapping[str, Any]) -> None:
         self.folder = folder
         say(f"{describe_run(record)}\nRun folder: {folder}")
 

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vivace import checkpoint
+import torch
+
+from vivace import checkpoint, files
 from vivace.algorithms import Plan
 from vivace.choices import Choices
 from vivace.evaluation import score
@@ -19,6 +21,21 @@ from vivace.setup import Setup
 from vivace.step import Stepper
 
 POINTS = 200  # where along the run to look for a change of plan
+
+
+def save_and_reload(stepper: Stepper) -> int:
+    """Return the checkpoint's bytes. Each process tries its own part, since they may share no disk."""
+    machine, sharded = stepper.machine, stepper.team.sharded
+    with tempfile.TemporaryDirectory(prefix="vivace-check-") as folder:
+        path = Path(folder, "checkpoint.safetensors")
+        copy = checkpoint.snapshot(stepper.state_dict(), common=machine.rank == 0 or not sharded)
+        copy.write(path)
+        if sharded:
+            files.read_tensors(path)
+        else:
+            stepper.load_state_dict(checkpoint.load(path))
+        size = torch.tensor(path.stat().st_size)
+    return int(machine.sum(size) if sharded or stepper.team.apart else size)
 
 
 def rehearse(setup: Setup, choices: Choices, options: Options, show: Callable[[str], None]) -> dict[str, Any]:
@@ -56,11 +73,7 @@ def rehearse(setup: Setup, choices: Choices, options: Options, show: Callable[[s
         costs[plan_at(step)] = min(attempt(step), costs.get(plan_at(step), float("inf")))
     show(f"Tried {len(steps)} of the run's steps, one for each phase.")
 
-    with tempfile.TemporaryDirectory(prefix="vivace-check-") as folder:
-        path = Path(folder, "checkpoint.safetensors")
-        checkpoint.save(path, stepper.state_dict())
-        stepper.load_state_dict(checkpoint.load(path))
-        checkpoint_bytes = path.stat().st_size
+    checkpoint_bytes = save_and_reload(stepper)
     with stepper.evaluating() as model:
         score(model, setup.task, setup.data.val, machine, choices.precision, choices.microbatch, 0, most_batches=1)
     show(f"Scored a validation batch. Saved and reloaded a checkpoint of {checkpoint_bytes / 1e6:,.1f} MB.")

@@ -1,5 +1,6 @@
 """Everything that a run needs before it touches its folder: settled settings, data, network and task."""
 
+import functools
 import hashlib
 import json
 import platform
@@ -25,6 +26,7 @@ from vivace.recipe import Builtin, Change, Recipe
 from vivace.rules import Rules
 from vivace.source import Data
 from vivace.task import Task
+from vivace.urls import is_url, redact
 
 LIBRARIES = ("vivace", "torch", "torchvision", "torchmetrics", "numpy", "pillow", "timm", "transformers", "tokenizers")
 
@@ -42,6 +44,7 @@ class Setup:
     machine: Machine
     probe: Probe
     timeline: Timeline
+    options: Options
 
     @property
     def name(self) -> str:
@@ -51,7 +54,7 @@ class Setup:
     def record(self, choices: Choices) -> dict[str, Any]:
         """The contents of recipe.json."""
         builtin = isinstance(self.source, Builtin)
-        local = self.source and not builtin and Path(self.source).expanduser().exists()
+        local = self.source and not builtin and not is_url(self.source) and Path(self.source).expanduser().exists()
         layers = {name: list(getattr(value, "shape", ())) for name, value in self.model.state_dict().items()}
         record = {
             "recipe": self.name,
@@ -68,10 +71,21 @@ class Setup:
             },
             "timeline": asdict(self.timeline),
             "choices": asdict(choices),
+            "parallel": self.options.parallel if self.machine.world > 1 else None,
+            "cooperation": self.options.cooperation(),
             "hardware": self.machine.describe(),
             "versions": {"python": platform.python_version(), **versions()},
         }
-        return json.loads(json.dumps(record))
+        return public(json.loads(json.dumps(record)))
+
+
+def public(value: Any) -> Any:
+    """With no credential left in any URL."""
+    if isinstance(value, dict):
+        return {key: public(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [public(item) for item in value]
+    return redact(value) if is_url(value) else value
 
 
 def digest(value: Any) -> str:
@@ -88,7 +102,7 @@ def default_folder(setup: Setup, own_parts: bool) -> Path:
     if origin is None or own_parts:
         # Objects made in Python cannot be recognised later, so such a run resumes only where `out` says.
         return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{digest(time.time_ns())[:4]}")
-    identity = [settings.flatten(setup.recipe), setup.data.fingerprint]
+    identity = [settings.flatten(setup.recipe), setup.data.fingerprint, *setup.options.cooperation().items()]
     script = getattr(sys.modules["__main__"], "__file__", None)
     if not origin.module.startswith("recipes.") and script:
         identity.append(Path(script).read_bytes().hex())
@@ -108,6 +122,18 @@ def place(model: nn.Module, machine: Machine, options: Options) -> nn.Module:
         if is_strided_1x1 and layer.weight.shape[1] < 16:  # type: ignore[index]
             layer.to(memory_format=torch.contiguous_format).register_forward_pre_hook(row_by_row)
     return model.to(machine.device)
+
+
+def adapt(model: nn.Module, recipe: Recipe, task: Task, machine: Machine, options: Options) -> None:
+    """The changes that options make to how layers run. None renames a weight."""
+    if options.sync_batch_norm and machine.world > 1:
+        from vivace.parallel.batch_norm import sync_batch_norm
+
+        sync_batch_norm(model, recipe, task)
+    if options.activation_checkpointing:
+        from vivace.parallel.blocks import checkpoint_activations
+
+        checkpoint_activations(model)
 
 
 def prepare(
@@ -135,13 +161,23 @@ def prepare(
             f"{algorithm.name} alters pictures in the loader, which this data cannot do: --remove {algorithm.name}.",
         )
 
-    model, changed = build_model(rules.recipe, data.info, model, rules.inherited)
+    build = functools.partial(build_model, rules.recipe, data.info, model, rules.inherited)
+    sharded = options.is_sharded(machine.world)
+    if sharded:
+        from vivace.parallel import fsdp
+    model, changed = fsdp.build_on_meta(build) if sharded and options.meta_init and machine.rank else build()
+    machine.meet()  # downloading weights or building a large network can take long
     rules.recipe.freeze(model)
     check(any(p.requires_grad for p in model.parameters()), "The network has no trainable parameter.")
-    set_training(place(model, machine, options))
+    set_training(model if sharded else place(model, machine, options))
     task = (rules.recipe.make_task(data.info) if task is None else task).to(machine.device).train()
-    probe = Probe(model, task, data.train, machine)
+    adapt(model, rules.recipe, task, machine, options)
+    if sharded:
+        probe = fsdp.shard(model, rules.recipe, task, data.train, machine, options)
+    else:
+        probe = Probe(model, task, data.train, machine)
+    if options.activation_checkpointing:
+        probe.sample_bytes *= 2  # the probe saw nothing of the block that is being run again
     timeline = rules.after_data(data.train, probe.nominal_rate)
-    return Setup(
-        rules.recipe, rules.changes, rules.inherited, source, data, model, changed, task, machine, probe, timeline
-    )
+    found = (rules.recipe, rules.changes, rules.inherited, source, data, model, changed, task, machine)
+    return Setup(*found, probe, timeline, options)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -9,17 +10,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from vivace import functional, optim, randomness
+from vivace import functional, memory, optim, randomness, shards
 from vivace.algorithms import Algorithm, Context, Plan
 from vivace.algorithms.tokens import full_plan
 from vivace.build import set_training
-from vivace.checkpoint import laid_out_like
+from vivace.checkpoint import Keys, Wanted, laid_out_like
 from vivace.choices import Choices, autocast
 from vivace.duration import Timeline
 from vivace.errors import VivaceError, check
 from vivace.loader import Work, calibration_batches
+from vivace.parallel.team import form_team
 from vivace.setup import Setup
 from vivace.source import Batch
 from vivace.task import Loss
@@ -45,8 +46,10 @@ class Stepper:
         options = {name: getattr(recipe, name) for name in ("lr", "momentum", "betas", "eps")}
         options |= {"weight_decay": recipe.weight_decay, **recipe.optimizer_options}
         factors = recipe.lr_factors(self.model)
-        self.optimizer = optim.make_optimizer(recipe.optimizer, self.model, recipe.decay_all, factors, **options)
-        self.parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        optimizer = optim.make_optimizer(recipe.optimizer, self.model, recipe.decay_all, factors, **options)
+        self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self.team = form_team(setup)
+        self.optimizer = self.team.optimizer(optimizer)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
 
         self.states: dict[str, dict[str, torch.Tensor]] = {algorithm.name: {} for algorithm in recipe.algorithms}
@@ -57,6 +60,7 @@ class Stepper:
         self.step, self.progress, self.plan = 0, 0.0, self.plan_at(0.0)
         for algorithm in recipe.algorithms:
             algorithm.start(self.context(algorithm))
+            self.team.after_forward()
         self.try_hooks()
 
     @torch.no_grad()
@@ -75,17 +79,49 @@ class Stepper:
                 names = ", ".join(dict.fromkeys(algorithm.name for algorithm in hooked))
                 raise VivaceError(f"This network and data do not work with {names}: {error!r}") from error
         self.states |= states
+        self.team.after_forward()
 
     def configure(self, choices: Choices, compile_backend: str) -> None:
         """Call once before stepping. The wrappers serve the forward pass only: all else sees the plain model."""
         self.precision, self.microbatch = choices.precision, choices.microbatch
         self.scaler = torch.amp.GradScaler(self.device.type) if choices.precision == "fp16" else None
-        self.runner: Any = torch.compile(self.model, backend=compile_backend) if choices.compile else self.model
-        if self.machine.world > 1:
-            skips = self.task.skips_parameters or any(
-                algorithm.skips_parameters for algorithm in self.recipe.algorithms
-            )
-            self.runner = DistributedDataParallel(self.runner, broadcast_buffers=False, find_unused_parameters=skips)
+        suits = self.device.type == "cuda" and compile_backend == "inductor" and not self.team.sharded
+        self.graphs = choices.compile and suits and self.setup.options.cuda_graphs
+        # A graph for each of many shapes would fill the GPU.
+        how: Any = {"triton.cudagraphs": True, "triton.cudagraph_skip_dynamic_graphs": True} if self.graphs else None
+        self.compiled: Any = (
+            torch.compile(self.model, backend=compile_backend, options=how) if choices.compile else self.model
+        )
+        self.runner = self.team.wrap(self.compiled)
+        self.expect_to_undo()
+
+    def expect_to_undo(self) -> None:
+        early = {each.name for hook in ("before_step", "batch", "loss", "gradients") for each in self.hooks[hook]}
+        self.undo = memory.Undo(self.model, [kind[name] for name in early for kind in (self.states, self.reports)])
+
+    def attempt(self, work: Work, progress: float) -> list[Loss] | None:
+        """Take the step. If memory runs out, return None."""
+        self.undo.mark()
+        self.has_updated = False
+        try:
+            return self(work, progress)
+        except Exception as error:
+            if not memory.ran_out(error):
+                raise
+        return None
+
+    def take_back(self) -> bool:
+        """Undo the attempt that ran out of memory, if that can be done."""
+        if self.has_updated or not memory.all_ran_out_together(self.machine, self.team.groups(), self.step):
+            return False
+        self.undo.restore()
+        self.runner = None
+        self.model.zero_grad()
+        gc.collect()  # frees the failed pass, and takes the old wrapper's hooks off the weights
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        self.runner = self.team.wrap(self.compiled, again=True)
+        return True
 
     def plan_at(self, progress: float) -> Plan:
         plan = self.full_plan
@@ -115,6 +151,7 @@ class Stepper:
         )
         for algorithm in self.hooks["after_step"]:
             algorithm.after_step(self.context(algorithm))
+        self.team.after_step(self.step)
         self.step += 1
         return losses
 
@@ -124,6 +161,7 @@ class Stepper:
         for algorithm in self.hooks["gradients"]:
             compute = functools.partial(algorithm.gradients, compute, self.context(algorithm))
         compute()
+        self.has_updated = True
         if self.scaler:
             if self.hooks["gradients"]:
                 self.multiply_gradients(self.loss_scale())
@@ -138,31 +176,42 @@ class Stepper:
         for parameter in self.parameters:
             parameter.grad = None
         world, last = self.machine.world, len(work.batches) - 1
-        whole = world == 1 and last == 0
+        whole, shared = world == 1 and last == 0, self.team.shares_gradients(self.step)
         # In parts, the true count is known only at the end. Until then a guess keeps the gradients in range.
         guess = work.samples * self.count_per_sample / world
         losses = []
         for index, batch in enumerate(work.batches):
-            with self.runner.no_sync() if world > 1 and index < last else nullcontext():
+            with self.team.microbatch(self.runner, shared and index == last):
+                if self.graphs:
+                    self.release_graphs(index)
                 piece = work.first + index
                 randomness.seed_torch(randomness.derive(self.recipe.seed, "forward", self.step, piece), self.device)
                 finished = self.own_inputs(self.source.finish(dict(batch)), batch)
-                with autocast(self.device, self.precision):
+                # Cached, the casts of gathered weights would outlive them.
+                with autocast(self.device, self.precision, cache=not self.team.sharded):
                     loss = self.forward(self.runner, finished, piece, reporting=not passes)
                 if work.idle:
                     loss = Loss(loss.total * 0, 0, dict.fromkeys(loss.logged, (loss.total * 0, 0)))
                 mean = loss.total / (loss.samples + (loss.samples == 0) if whole else guess)
                 (self.scaler.scale(mean) if self.scaler else mean).backward()
-            losses.append(Loss(loss.total.detach(), loss.samples, loss.logged))
+            losses.append(detached(loss, copy=self.graphs))
+        self.team.after_backward()
         passes.append(losses)
         if not whole:
             count: Any = sum((loss.samples for loss in losses), torch.zeros((), device=self.device))
-            count = self.machine.sum(count)
-            self.multiply_gradients(guess * world / (count + (count == 0)))
+            count = self.machine.sum(count) if shared else count
+            self.multiply_gradients(guess * (world if shared else 1) / (count + (count == 0)))
         if self.scaler and self.hooks["gradients"]:
             gradients = self.multiply_gradients(1 / self.loss_scale())
             # Turns infinity into NaN, which no clipping can hide from the scaler.
             torch._foreach_add_(gradients, gradients, alpha=0)
+
+    def release_graphs(self, index: int) -> None:
+        """A CUDA graph writes to the same memory at each replay, and a first gradient is that memory."""
+        for parameter in self.parameters if index else ():
+            if parameter.grad is not None and (index == 1 or self.team.skips):
+                parameter.grad = parameter.grad.clone()
+        torch.compiler.cudagraph_mark_step_begin()
 
     def own_inputs(self, batch: Batch, fetched: Batch) -> Batch:
         """What was fetched may be a view of the data set, or be needed for a second pass."""
@@ -187,8 +236,9 @@ class Stepper:
         return self.scaler.scale(torch.ones((), device=self.device))
 
     def multiply_gradients(self, factor: torch.Tensor) -> list[torch.Tensor]:
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
-        torch._foreach_mul_(gradients, factor)
+        gradients = [shards.local(p.grad) for p in self.parameters if p.grad is not None]
+        # With CPU offload, the gradients are not where the factor is.
+        torch._foreach_mul_(gradients, factor.cpu() if self.setup.options.cpu_offload else factor)
         return gradients
 
     def share_buffers(self) -> None:
@@ -204,12 +254,14 @@ class Stepper:
             # An optimizer may average the weights too.
             stale = [stack.enter_context(getattr(self.optimizer, "evaluating", nullcontext)())]
             stale += [stack.enter_context(each.evaluating(self.context(each))) for each in self.recipe.algorithms]
+            stack.enter_context(self.team.evaluating())
             if any(stale):
                 stack.enter_context(functional.keeping_buffers(self.model))
                 randomness.seed_torch(randomness.derive(self.recipe.seed, "calibration"), self.device)
                 batches = calibration_batches(self.source, self.recipe, self.machine, self.microbatch)
                 with autocast(self.device, self.precision):
                     functional.recalibrate_batch_norm(self.model, batches, functools.partial(self.task, self.model))
+                self.team.after_forward()
             self.share_buffers()
             yield self.model
         set_training(self.model)
@@ -226,10 +278,22 @@ class Stepper:
             "reports": self.reports,
         }
 
+    def rows_to_load(self) -> Wanted:
+        """Which part of each saved tensor is this process's."""
+        own: dict[str, Any] = {"model": self.model.state_dict(), **self.states}
+
+        def wanted(keys: Keys, shape: torch.Size) -> Any:
+            if keys[:2] == ("optimizer", "state") and self.team.sharded:
+                return self.optimizer.rows_to_load(keys[2], shape)
+            return shards.rows(own.get(keys[-2], {}).get(keys[-1])) if keys[0] in ("model", "algorithms") else ...
+
+        return wanted
+
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Takes what `checkpoint.load` gives for `rows_to_load`."""
         self.step, self.progress = saved["step"], saved["progress"]
         self.plan = self.plan_at(self.progress)
-        self.model.load_state_dict(saved["model"])
+        shards.load_weights(self.model, saved["model"], cut=False)
         self.optimizer.load_state_dict(saved["optimizer"])
         for parameter, state in self.optimizer.state.items():
             state.update({key: laid_out_like(value, parameter) for key, value in state.items()})
@@ -237,5 +301,19 @@ class Stepper:
             self.scaler.load_state_dict(saved["scaler"])
         for name, state in self.states.items():
             for key, value in saved["algorithms"][name].items():
-                state[key] = laid_out_like(value.to(self.device), state.get(key, value))
+                if shards.is_sharded(state.get(key)):
+                    shards.local(state[key]).copy_(value)
+                else:
+                    state[key] = laid_out_like(value.to(self.device), state.get(key, value))
             self.reports[name] = Counter(saved["reports"][name])
+        self.expect_to_undo()
+
+
+def detached(loss: Loss, copy: bool) -> Loss:
+    """Free of the graph. With `copy`, free of the memory of a CUDA graph too."""
+
+    def free(value: Any) -> Any:
+        return (value.detach().clone() if copy else value.detach()) if isinstance(value, torch.Tensor) else value
+
+    logged = {name: (free(total), free(count)) for name, (total, count) in loss.logged.items()}
+    return Loss(free(loss.total), free(loss.samples) if copy else loss.samples, logged)

@@ -1,5 +1,6 @@
 """Files at a URL, through fsspec: retried while the store is away, and with no credential in any message."""
 
+import copy
 import errno
 import itertools
 import os
@@ -27,6 +28,7 @@ LIBRARIES = {
     **dict.fromkeys(SSH, ("sshfs", "sftp")),
     **dict.fromkeys(WEB, ("aiohttp", "http")),
 }
+OBJECT_STORES = LIBRARIES.keys() - {*SSH, *WEB}
 # Waiting does not cure these. They go by name, because their libraries may not be installed.
 REFUSALS = {
     *("PermissionError", "IsADirectoryError", "NotADirectoryError", "FileExistsError", "ValueError", "TypeError"),
@@ -69,6 +71,7 @@ class Store:
         self.private = f"{self.scheme}://{rest}"
         self.url = redact(self.private).rstrip("/")
         self.has_answered = False
+        self.prefix: list[str] = []
         self.connections: dict[int, tuple[Any, str]] = {}  # by process, as a connection does not survive a fork
         login = LOGIN.search(self.private)
         self.password = (login["password"] or "")[1:] if login else ""
@@ -83,6 +86,12 @@ class Store:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"connections": {}}
 
+    def within(self, name: str) -> "Store":
+        """A file or folder inside this one, on the same connection."""
+        inner = copy.copy(self)
+        inner.prefix, inner.url, inner.connections = [*self.prefix, name], f"{self.url}/{name}", self.connections
+        return inner
+
     def connect(self) -> tuple[Any, str]:
         if os.getpid() not in self.connections:
             fsspec = require("fsspec", "http")
@@ -95,7 +104,7 @@ class Store:
                 safe = {"known_hosts": (), "connect_timeout": 30, "keepalive_interval": 15}
                 options |= safe | fsspec.config.conf.get(self.scheme, {})
                 options |= {"password": unquote(self.password)} if self.password else {}
-                url = self.url
+                url = redact(url)
             elif self.scheme in WEB:
                 timeout = require("aiohttp", "http").ClientTimeout(sock_connect=30, sock_read=60)
                 options["client_kwargs"] = {"timeout": timeout, "trust_env": True}
@@ -105,6 +114,7 @@ class Store:
     def attempt(self, name: str, work: Callable[[Any, str], T]) -> T:
         """`work(filesystem, path)`, tried again on a new connection until the store answers."""
         began, where = time.monotonic(), f"{self.url}/{name}".rstrip("/")
+        name = "/".join(filter(None, [*self.prefix, name]))
         for tries in itertools.count():
             try:
                 system, root = self.connect()
@@ -180,7 +190,7 @@ class Store:
         check(self.scheme not in WEB, f"{self.url} can only be read. Write to S3, GCS, Azure or SFTP.")
 
         def put(system: Any, path: str) -> None:
-            if self.scheme in LIBRARIES and self.scheme not in SSH:  # an object store shows only finished uploads
+            if self.scheme in OBJECT_STORES:  # they show only finished uploads
                 return system.put_file(str(source), path)
             folder, base = posixpath.split(path)
             system.makedirs(folder, exist_ok=True)
@@ -192,6 +202,16 @@ class Store:
     def delete(self, name: str) -> None:
         with suppress(Missing):
             self.attempt(name, lambda system, path: system.rm_file(path))
+
+    def delete_folder(self, name: str) -> None:
+        """An empty one. Object stores have no folders to delete."""
+
+        def remove(system: Any, path: str) -> None:
+            with suppress(Exception):  # another process may have got there first
+                system.rmdir(path)
+
+        if self.scheme not in OBJECT_STORES:
+            self.attempt(name, remove)
 
     @contextmanager
     def cached(self, name: str = "", known: Entry | None = None) -> Iterator[Path]:

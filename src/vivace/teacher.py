@@ -7,15 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vivace import files, lookup, settings
+from vivace import lookup, settings
 from vivace.build import build_model
 from vivace.errors import check
 from vivace.options import Options
 from vivace.rules import Rules
-from vivace.run_folder import RunFolder
+from vivace.run_folder import open_folder
 from vivace.setup import Setup, place
 from vivace.source import Batch
 from vivace.trained import open_run
+from vivace.urls import redact
 
 
 def class_logits(outputs: Any) -> Tensor:
@@ -31,10 +32,11 @@ def class_logits(outputs: Any) -> Tensor:
 
 class Teacher:
     def __init__(self, source: str, student: Setup) -> None:
-        self.source, record = source, RunFolder(source).record
-        if record.is_file():
+        folder = open_folder(source)
+        self.source = redact(source)
+        if folder.has(folder.record):
             # A run from code of the user's own is rebuilt by the student's recipe, never by code that it names.
-            is_ours = str(files.read_json(record)["recipe"]).partition(":")[0] in lookup.zoo()
+            is_ours = str(folder.read_json(folder.record)["recipe"]).partition(":")[0] in lookup.zoo()
             recipe, recorded, model = open_run(source, None if is_ours else student.recipe, "final")
             info = recorded["data"]["info"]
             self.require_same("classes", info.get("classes"), student.data.info.get("classes"))

@@ -15,8 +15,9 @@ from vivace.machine import find_machine
 from vivace.options import Options
 from vivace.recipe import Builtin, Recipe
 from vivace.rules import Rules
-from vivace.run_folder import RunFolder
+from vivace.run_folder import RunFolder, open_folder
 from vivace.setup import place
+from vivace.urls import is_url, redact
 
 Weights = Literal["final", "best"]
 # Scores weights that come with no recipe.json, unless the caller names another.
@@ -26,12 +27,13 @@ RECIPE_FOR_BARE_WEIGHTS = "recipes.resnet50_imagenet"
 def open_run(
     run: Path | str, recipe: Recipe | Path | str | None, weights: Weights, model: nn.Module | None = None
 ) -> tuple[Recipe, dict[str, Any], nn.Module]:
-    folder = RunFolder(run)
-    check(folder.record.is_file(), f"{run} is not a run folder: it has no {folder.record.name}. Check the path.")
-    record = files.read_json(folder.record)
+    folder = open_folder(run)
+    run = folder.place
+    check(folder.has(folder.record), f"{run} is not a run folder: it has no {folder.record.name}. Check the path.")
+    record = folder.read_json(folder.record)
     check(weights in ("final", "best"), f"The weights are either final or best, not {weights}.")
     path = folder.weights if weights == "final" else folder.best
-    check(path.is_file(), f"{run} has no {path.name} yet. Resume the run to finish it, or take --weights best.")
+    check(folder.has(path), f"{run} has no {path.name} yet. Resume the run to finish it, or take --weights best.")
     is_ours = record["recipe"].partition(":")[0] in lookup.zoo()
     base = lookup.base_of(record, recipe or (None if model is None or is_ours else Recipe()))
     lookup.refuse_unnamed_code(base, record)
@@ -39,9 +41,11 @@ def open_run(
     with randomness.undisturbed():
         model, _ = build_model(restored, record["data"]["info"], model, record["inherited"], pretrained=False)
     try:
-        model.load_state_dict(files.read_tensors(path)[0])
+        with folder.fetching(path) as local:
+            model.load_state_dict(files.read_tensors(local)[0])
     except RuntimeError as error:
-        raise VivaceError(f"{path} does not fit the network that its recipe builds: {str(error)[:300]}") from error
+        where = f"{run}/{path.relative_to(folder.path)}"
+        raise VivaceError(f"{where} does not fit the network that its recipe builds: {str(error)[:300]}") from error
     return restored, record, model.eval()
 
 
@@ -73,7 +77,7 @@ def evaluate(
     check(split in ("val", "test"), f"--split must be val or test, not {split}.")
     source, microbatch = str(data or ""), 32
     changes = {"skip_broken": True} if skip_broken else {}
-    if RunFolder(run).record.is_file():
+    if is_url(run) or RunFolder(run).record.is_file():
         found, record, model = open_run(run, recipe, weights)
         info, recorded = record["data"]["info"], record["data"]
         fits = all(record["hardware"][key] == machine.describe()[key] for key in ("device", "memory_gib"))
@@ -94,7 +98,7 @@ def evaluate(
     samples = getattr(loaded, split)
     check(
         samples is not None,
-        "\n".join([*loaded.notes, f"{source} has no {split} split to score. Try the other --split."]),
+        "\n".join([*loaded.notes, f"{redact(source)} has no {split} split to score. Try the other --split."]),
     )
 
     how = (chosen.precision or best_precision(machine), chosen.microbatch or microbatch, chosen.workers)

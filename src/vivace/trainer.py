@@ -10,19 +10,20 @@ from typing import Any
 
 from torch import nn
 
-from vivace import files, process
+from vivace import files, process, shards
 from vivace.callbacks import Callback
 from vivace.choices import choose, reuse
 from vivace.duration import Every
+from vivace.errors import check
 from vivace.loader_speed import time_loader
 from vivace.loop import Loop
-from vivace.machine import find_machine
+from vivace.machine import Machine, find_machine
 from vivace.meter import Clock
 from vivace.options import Options
 from vivace.progress import Progress, describe_run, say
 from vivace.recipe import Builtin, Recipe
 from vivace.rehearsal import rehearse
-from vivace.run_folder import RunFolder
+from vivace.run_folder import RunFolder, open_folder
 from vivace.setup import Setup, default_folder, prepare
 from vivace.source import Data
 from vivace.step import Stepper
@@ -35,8 +36,8 @@ class Trainer:
     A `model` or `task` given here takes the place of the recipe's own.
     """
 
-    model: nn.Module  # after `fit`, with the final weights
-    folder: Path
+    model: nn.Module  # after `fit`, with the final weights; still sharded if it trained so
+    folder: Path | str  # a URL is text, without its credentials
 
     def __init__(
         self,
@@ -64,27 +65,33 @@ class Trainer:
         callbacks = [*([] if options.quiet else [Progress()]), *self.callbacks] if machine.rank == 0 else []
 
         with ExitStack() as stack:
-            folder = RunFolder(options.out or machine.on_first(lambda: self.pick_folder(setup, stack)))
+            folder = open_folder(options.out or machine.on_first(lambda: self.pick_folder(setup, stack)))
             stack.callback(folder.release)
-            self.model, self.folder = setup.model, folder.path
+            self.model, self.folder = setup.model, folder.place
             record, notes = setup.record(choices), notes_on_data(setup)
             earlier = machine.on_first(lambda: folder.claim(record))
+            if stepper.team.sharded or stepper.team.apart:
+                require_shared(folder, machine)
+            finished = machine.on_first(lambda: folder.has(folder.result) and folder.has(folder.weights))
             if earlier:
                 choices, differing = machine.on_first(lambda: reuse(earlier, choices, options, machine))
-                record = earlier | {"choices": asdict(choices), "hardware": record["hardware"]}
-                if differing and not folder.result.exists():
-                    machine.on_first(lambda: files.write_json(folder.record, record))
+                differing += ["processes"] * (earlier["hardware"]["processes"] != machine.world)
+                differing += ["parallel"] * (earlier.get("parallel", record["parallel"]) != record["parallel"])
+                record = earlier | {"choices": asdict(choices)} | {key: record[key] for key in ("hardware", "parallel")}
+                if differing and not finished:
+                    machine.on_first(lambda: folder.write_record(record))
                     notes.append(f"This start differs in {', '.join(differing)}, so it will not be exact to the bit.")
 
-            loop, result = Loop(setup, stepper, choices, options, folder, clock, callbacks), None
-            loop.tell("on_start", folder.path, record)
+            loop, result = Loop(setup, stepper, choices, record, folder, clock, callbacks), None
+            loop.tell("on_start", folder.place, record)
             stack.callback(lambda: loop.tell("on_end", result))
             for note in notes:
                 loop.tell("on_note", note)
-            if machine.on_first(lambda: folder.result.exists() and folder.weights.exists()):
+            if finished:
                 loop.tell("on_note", "This run has already finished. Give another --out to train it again.")
-                setup.model.load_state_dict(files.read_tensors(folder.weights)[0])
-                result = files.read_json(folder.result)
+                with folder.fetching(folder.weights) as path:
+                    shards.load_weights(setup.model, files.read_tensors(path)[0])
+                result = folder.read_json(folder.result)
             else:
                 stepper.configure(choices, options.compile_backend)
                 clock.spent["setup"] = clock.seconds()
@@ -118,6 +125,14 @@ class Trainer:
             return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vivace-smoke-")))
         _, model, task = self.parts
         return default_folder(setup, own_parts=model is not None or task is not None or setup.source is None)
+
+
+def require_shared(folder: RunFolder, machine: Machine) -> None:
+    check(
+        not machine.largest(not folder.has(folder.record))[0],
+        f"Each process saves a part of this run, and some cannot see {folder.place}. "
+        "Give --out a URL, or a folder on storage that they share.",
+    )
 
 
 def notes_on_data(setup: Setup) -> list[str]:

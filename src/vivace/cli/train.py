@@ -1,7 +1,10 @@
 """The command line of a recipe module. Nothing here imports torch until training starts."""
 
 import argparse
+import gc
+import importlib
 import inspect
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,13 +17,16 @@ from vivace import files, lookup, settings
 from vivace.algorithms import Algorithm
 from vivace.cli.flags import Flag, flags_of, parse_flags
 from vivace.cli.guard import guarded
+from vivace.cli.launch import launch
 from vivace.errors import check
 from vivace.options import Options
 from vivace.recipe import Builtin, Recipe
-from vivace.run_folder import RunFolder
+from vivace.run_folder import RunFolder, open_folder
 from vivace.schedules import Schedule
+from vivace.urls import is_url
 
-SWITCHES = ("--smoke", "--check", "--time-loader", "--quiet", "--deterministic", "--compile")
+SWITCHES: tuple[str, ...] = ("--smoke", "--check", "--time-loader", "--quiet", "--deterministic", "--compile")
+SWITCHES += ("--activation-checkpointing", "--cpu-offload", "--meta-init", "--sync-batch-norm", "--compress-gradients")
 
 
 class Command(NamedTuple):
@@ -29,6 +35,7 @@ class Command(NamedTuple):
     options: dict[str, Any]
     check: bool
     time_loader: bool = False
+    devices: int = 1
 
 
 def take_variant(argv: Sequence[str], known: Sequence[str]) -> tuple[str | None, list[str]]:
@@ -43,9 +50,13 @@ def take_variant(argv: Sequence[str], known: Sequence[str]) -> tuple[str | None,
 
 def recorded_run(module: ModuleType, variant: str | None, source: str) -> tuple[Recipe, dict[str, Any]]:
     """What --from names: an earlier run's recipe, and its record."""
-    path = RunFolder(source).record if Path(source).is_dir() else Path(source)
-    check(path.is_file(), f"{path} does not exist. Give --from a run folder or its recipe.json.")
-    record = files.read_json(path)
+    if is_url(source):
+        folder = open_folder(source.removesuffix("/recipe.json"))
+        path, record = folder.place, folder.read_json(folder.record)
+    else:
+        path = RunFolder(source).record if Path(source).is_dir() else Path(source)
+        check(path.is_file(), f"{path} does not exist. Give --from a run folder or its recipe.json.")
+        record = files.read_json(path)
     check({"recipe", "settings", "data"} <= record.keys(), f"{path} is not a recipe.json. Give --from that file.")
     trained_by, _, recorded = record["recipe"].partition(":")
     origin = lookup.make_variant(module, None).origin
@@ -88,6 +99,7 @@ def parse(module: ModuleType, argv: Sequence[str]) -> Command:
         "data": Flag(str | None, None, "Your data, as you have it. Without it, a brief demo on built-in samples."),
         "check": Flag(bool, False, "Read the data, try each phase, save and reload, estimate the time, and stop."),
         "time_loader": Flag(bool, False, "Time the data loader alone, for up to ten seconds, and stop."),
+        "devices": Flag(int, 1, "Start this many processes with torchrun, one for each GPU."),
         "from": Flag(str | None, None, "Take all settings, and the data, from a run folder or its recipe.json."),
         "add": Flag(tuple[str, ...], (), f"Add algorithms: {', '.join(sorted(Algorithm.kinds()))}."),
         "remove": Flag(tuple[str, ...], (), "Leave algorithms out."),
@@ -107,14 +119,30 @@ def parse(module: ModuleType, argv: Sequence[str]) -> Command:
     Options(**options)  # refuses bad values before torch is imported
     if record:
         lookup.refuse_unnamed_code(recipe, record)
+        options = record.get("cooperation", {}) | options
         data = record["data"]
         values.setdefault("data", Builtin(data["source"]) if data["builtin"] else data["source"])
-    return Command(recipe, values.get("data"), options, values.get("check", False), values.get("time_loader", False))
+    devices = values.get("devices", 1)
+    check(devices >= 1, f"--devices must be at least 1, not {devices}.")
+    switches = values.get("check", False), values.get("time_loader", False)
+    return Command(recipe, values.get("data"), options, *switches, devices)
+
+
+def import_trainer() -> None:
+    """Without the garbage collector, which would go through torch's million objects several times, and in vain."""
+    if "vivace.trainer" not in sys.modules:
+        gc.disable()
+        importlib.import_module("vivace.trainer")
+        gc.freeze()
+        gc.enable()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the variants of the module that Python was started with: `if __name__ == "__main__": vivace.main()`."""
     with guarded():
         command = parse(sys.modules["__main__"], sys.argv[1:] if argv is None else argv)
+        if command.devices > 1 and "WORLD_SIZE" not in os.environ:
+            return launch(command.devices, Options(**command.options))
+        import_trainer()
         trainer = vivace.Trainer(command.recipe, command.data, **command.options)
         trainer.time_loader() if command.time_loader else trainer.check() if command.check else trainer.fit()

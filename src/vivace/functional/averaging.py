@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from vivace.shards import local
+
 
 def live_weights(model: nn.Module) -> dict[str, Tensor]:
     """The floating-point parameters and buffers, BatchNorm's statistics among them."""
@@ -20,21 +22,25 @@ def copy_weights(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in live_weights(model).items()}
 
 
+def parts(weights: Mapping[str, Tensor], names: Iterable[str]) -> list[Tensor]:
+    return [local(weights[name]) for name in names]
+
+
 def update_average(average: Mapping[str, Tensor], model: nn.Module, decay: float) -> None:
     """average = decay * average + (1 - decay) * weights, in place. Start with `copy_weights(model)`."""
     live = live_weights(model)
-    torch._foreach_lerp_([average[name] for name in live], list(live.values()), 1 - decay)
+    torch._foreach_lerp_(parts(average, live), parts(live, live), 1 - decay)
 
 
 @contextmanager
 def using_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
     """Within this the model holds `weights`; afterwards it has its own again."""
     live, own = live_weights(model), copy_weights(model)
-    torch._foreach_copy_(list(live.values()), [weights[name] for name in live])
+    torch._foreach_copy_(parts(live, live), parts(weights, live))
     try:
         yield
     finally:
-        torch._foreach_copy_(list(live.values()), list(own.values()))
+        torch._foreach_copy_(parts(live, live), parts(own, live))
 
 
 @contextmanager

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from vivace import shards
 from vivace.errors import unknown
 
 # Without this floor on a weight's norm, one that starts at zero could never move (Brock et al. 2021).
@@ -14,7 +15,9 @@ SMALLEST_WEIGHT_NORM = 1e-3
 
 def unit_norms(tensor: Tensor) -> Tensor:
     """The norm of each output unit's weights. A bias or a gain counts as one unit."""
-    return torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.ndim)) or None, keepdim=True)
+    if tensor.ndim <= 1:
+        return torch.linalg.vector_norm(shards.whole(tensor), keepdim=True)
+    return torch.linalg.vector_norm(shards.local(tensor), dim=tuple(range(1, tensor.ndim)), keepdim=True)
 
 
 @torch.no_grad()
@@ -26,16 +29,18 @@ def clip_gradients(
     if not pairs:
         return
     weights, gradients = map(list, zip(*pairs, strict=True))
+    parts = [shards.local(gradient) for gradient in gradients]
     if kind == "norm":
-        nn.utils.clip_grad_norm_(weights, threshold, foreach=weights[0].device.type != "mps")
+        torch._foreach_mul_(parts, (threshold / (shards.total_norm(gradients) + 1e-6)).clamp(max=1.0))
     elif kind == "value":
-        nn.utils.clip_grad_value_(weights, threshold, foreach=weights[0].device.type != "mps")
+        torch._foreach_clamp_min_(parts, -threshold)
+        torch._foreach_clamp_max_(parts, threshold)
     elif kind == "adaptive":
         factors, norms = [unit_norms(w) for w in weights], [unit_norms(g) for g in gradients]
         torch._foreach_clamp_min_(factors, SMALLEST_WEIGHT_NORM)
         torch._foreach_mul_(factors, threshold)
         torch._foreach_div_(factors, norms)
         torch._foreach_clamp_max_(factors, 1.0)
-        torch._foreach_mul_(gradients, factors)
+        torch._foreach_mul_(parts, factors)
     else:
         raise unknown("kind of clipping", kind, ("norm", "value", "adaptive"))

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from vivace.errors import require
@@ -39,6 +40,13 @@ class LARC(LARS):
 
 class LAMB(timm_optim.Lamb):
     """You et al. 2020."""
+
+    gradient_norm: Tensor | None = None  # of all gradients, set before each step where this process has only some
+
+    def _get_clip_grad_norm(self) -> Tensor | None:
+        if self.gradient_norm is None or self.defaults["max_grad_norm"] is None:
+            return super()._get_clip_grad_norm()
+        return (self.gradient_norm / self.defaults["max_grad_norm"]).clamp(min=1.0)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
