@@ -187,7 +187,8 @@ class Loop:
         task = self.setup.task
         check(task.monitor in metrics, f"The task monitors {task.monitor}, but reports only {', '.join(metrics)}.")
         value, sign = metrics[task.monitor], 1 if task.higher_is_better else -1
-        if value is not None and sign * value > (sign * self.best["value"] if self.best else -math.inf):
+        is_best = value is not None and sign * value > (sign * self.best["value"] if self.best else -math.inf)
+        if self.machine.on_first(lambda: is_best):
             self.best = {"metric": task.monitor, "value": value, "step": self.stepper.step}
             with self.clock.timing("save"):
                 weights = shards.gather_weights(self.setup.model, keep=self.writes)

@@ -14,7 +14,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 @dataclass(frozen=True, kw_only=True)
 class Options:
     out: Path | str | None = None
-    """The run folder, or its URL. The same command resumes there. By default, one under runs/ named for the settings."""
+    """The run folder, or its URL. The same command resumes there. By default, under runs/, named for the settings."""
     smoke: bool = False
     """Train a shrunken run on generated data, in seconds."""
     device: str | None = None

@@ -91,7 +91,9 @@ class RunFolder:
             self.lock.close()
 
     def refuse_another_run(self, earlier: Mapping[str, Any], record: Mapping[str, Any]) -> None:
-        found = settings.differences(*(each["settings"] | each.get("cooperation", {}) for each in (earlier, record)))
+        shared = [each.get("cooperation", {}) for each in (earlier, record)]
+        off = dict.fromkeys(shared[0] | shared[1], "off")
+        found = settings.differences(earlier["settings"] | off | shared[0], record["settings"] | off | shared[1])
         if earlier["recipe"] != record["recipe"]:
             found.insert(0, f"the recipe is {earlier['recipe']} there and {record['recipe']} here")
         if earlier["data"]["fingerprint"] != record["data"]["fingerprint"]:

@@ -1,5 +1,6 @@
 """A whole network in each process, on torch's DistributedDataParallel."""
 
+import inspect
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -13,6 +14,10 @@ from vivace import functional
 from vivace.errors import check
 from vivace.parallel.team import Team
 from vivace.setup import Setup
+
+# The same switch, which later versions of torch have renamed.
+IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+SYNC_BUFFERS = "forward_sync_buffers" if IS_RENAMED else "broadcast_buffers"
 
 
 def in_bf16(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -44,9 +49,8 @@ def settle_buckets(wrapper: DistributedDataParallel) -> None:
 
 class Replicated(Team):
     def wrap(self, runner: nn.Module, again: bool = False) -> Any:
-        wrapper = DistributedDataParallel(
-            runner, broadcast_buffers=False, find_unused_parameters=self.skips, init_sync=not again
-        )
+        how: Any = {"find_unused_parameters": self.skips, "init_sync": not again, SYNC_BUFFERS: False}
+        wrapper = DistributedDataParallel(runner, **how)
         if self.options.compress_gradients:
             wrapper.register_comm_hook(None, in_bf16)
         if self.machine.world > 2 and not self.skips:

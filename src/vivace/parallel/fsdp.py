@@ -23,6 +23,7 @@ from vivace.parallel.optimizer import ShardedOptimizer
 from vivace.parallel.team import Team
 from vivace.probe import Probe
 from vivace.recipe import Recipe
+from vivace.setup import Setup
 from vivace.source import Source
 from vivace.task import Task
 from vivace.tasks import Classification
@@ -127,8 +128,26 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
+def gathered(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """The whole weights that forward passes use, one block at a time. FSDP keeps these objects from step to step."""
+    for prefix, module in model.named_modules():
+        if isinstance(module, FSDPModule):
+            module.unshard()
+            yield from ((name, p) for name, p in module.named_parameters(prefix) if not shards.is_sharded(p))
+            module.reshard()
+
+
 class Sharded(Team):
     sharded = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self.scalars = [p for p in self.trained.values() if p.ndim == 0]
+        self.used: set[str] = set()
+        for name, p in gathered(self.model) if self.skips else ():
+            if p.requires_grad:
+                p.register_post_accumulate_grad_hook(lambda _, name=name: self.used.add(name))
 
     def optimizer(self, optimizer: Optimizer) -> Any:
         return ShardedOptimizer(optimizer)
@@ -136,19 +155,20 @@ class Sharded(Team):
     def wrap(self, runner: nn.Module, again: bool = False) -> Any:
         if again:
             self.model.reset_iter_state()  # type: ignore[operator]
-            # A backward pass that broke off leaves gradients on the gathered weights, which the next would add to.
-            for module in self.model.modules():
-                if isinstance(module, FSDPModule):
-                    module.unshard()
-                    for parameter in module.parameters():
-                        parameter.grad = None
-                    module.reshard()
+            self.used.clear()
+            for _, p in gathered(self.model):
+                p.grad = None
         return runner
 
     def after_backward(self) -> None:
-        for p in self.model.parameters():
-            if p.ndim == 0 and p.requires_grad:
-                p.grad = self.machine.sum(torch.zeros_like(p) if p.grad is None else p.grad) / self.machine.world
+        for p in self.scalars:
+            p.grad = self.machine.sum(torch.zeros_like(p) if p.grad is None else p.grad) / self.machine.world
+        if self.skips:
+            # FSDP gives zeros to a weight that no process used. Momentum and decay would then move it.
+            anywhere = self.machine.largest(*(name in self.used for name in self.trained))
+            for p, is_used in zip(self.trained.values(), anywhere, strict=True):
+                p.grad = p.grad if is_used else None
+            self.used.clear()
 
     def after_forward(self) -> None:
         reshard(self.model)
