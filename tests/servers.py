@@ -6,8 +6,10 @@ Import the fixtures with `from servers import *`. Each gives a fresh `.url`, and
 import getpass
 import json
 import os
+import shutil
 import socket
 import subprocess
+import tempfile
 import time
 import uuid
 from contextlib import ExitStack, suppress
@@ -31,13 +33,13 @@ class Server:
     def __init__(self, folder, port, program, *arguments):
         assert (PROGRAMS / program).exists(), "Run tests/servers.sh first."
         self.folder, self.port, self.command = folder, port, [PROGRAMS / program, *map(str, arguments)]
-        self.process = None
+        self.process = self.user = None
 
     def start(self):
         if self.process:
             return
         with open(self.folder / "log", "a") as log:
-            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, cwd=self.folder)
+            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, cwd=self.folder, user=self.user)
         for _ in range(3000):
             assert self.process.poll() is None, (self.folder / "log").read_text()
             with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
@@ -64,6 +66,7 @@ def s3_server(tmp_path_factory):
     flags = [f"{name}={port}" for name, port in zip(names, ports, strict=True)]
     flags += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-s3", "-s3.config=users.json", "-s3.port.iceberg=0"]
     flags += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=64", "-master.raftHashicorp"]
+    flags += ["-master.electionTimeout=1s", "-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"]
     server = Server(folder, ports[0], "weed", "server", *flags)
     yield server
     server.stop()
@@ -90,8 +93,8 @@ def s3(s3_server, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def sftp_server(tmp_path_factory):
-    folder, (port,) = tmp_path_factory.mktemp("sftp"), free_ports(1)
+def sftp_server():
+    folder, (port,) = Path(tempfile.mkdtemp(prefix="vivace-sftp-")), free_ports(1)
     (folder / ".ssh").mkdir()
     settings = {"ListenAddress": f"127.0.0.1:{port}", "HostKey": folder / "host", "PidFile": "none"}
     settings |= {"AuthorizedKeysFile": folder / ".ssh/id_ed25519.pub", "StrictModes": "no"}
@@ -102,8 +105,13 @@ def sftp_server(tmp_path_factory):
     for key in ("host", ".ssh/id_ed25519"):
         subprocess.run([PROGRAMS / "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
     (folder / ".ssh/known_hosts").write_text(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
+    if os.geteuid() == 0:  # as root, sshd would need an account and a folder of its own on the system
+        server.user = "nobody"
+        for path in (folder, *folder.rglob("*")):
+            shutil.chown(path, server.user)
     yield server
     server.stop()
+    shutil.rmtree(folder)
 
 
 @pytest.fixture
@@ -111,5 +119,5 @@ def sftp(sftp_server, monkeypatch):
     monkeypatch.setenv("HOME", str(sftp_server.folder))  # for its key and its known hosts
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     sftp_server.start()
-    sftp_server.url = f"sftp://{getpass.getuser()}@127.0.0.1:{sftp_server.port}{sftp_server.folder}/{uuid.uuid4().hex}"
+    sftp_server.url = f"sftp://{sftp_server.user or getpass.getuser()}@127.0.0.1:{sftp_server.port}{sftp_server.folder}/{uuid.uuid4().hex}"
     return sftp_server

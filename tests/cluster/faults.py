@@ -93,7 +93,9 @@ def main(wanted, world, seed=0):
     seconds = read("alone/result.json")["seconds"]
     while kills < wanted:
         out, runs = f"run{runs}", runs + 1
-        while not run(out, world, moment(rng, out, seconds["setup"], seconds["compute"] / 40) if kills < wanted else bool):
+        while not run(
+            out, world, moment(rng, out, seconds["setup"], seconds["compute"] / 40) if kills < wanted else bool
+        ):
             kills, in_saves = kills + 1, in_saves + is_saving(out)
         assert same_weights(saved_weights(out), saved_weights("alone")), f"{out} has other weights."
         assert losses(out) == losses("alone"), f"{out} has another log."

@@ -77,7 +77,7 @@ def nothing_outlives_a_test(isolated):
 
 
 def test_a_process_that_raises_ends_the_job_promptly_with_its_traceback():
-    job = start("--devices", "2", "--trouble", "raises", "--out", "run")
+    job = start("--devices", "2", "--trouble", "raises", "--microbatch", "4", "--out", "run")
     assert job.wait(600) == 1
     assert time.time() - Path("raised").stat().st_mtime < 30
     log = Path("log").read_text()
@@ -233,14 +233,14 @@ def test_training_goes_on_during_a_save_and_cannot_change_what_is_saved(monkeypa
 
 
 def test_a_run_that_the_first_release_stopped_resumes_and_loads():
-    """The folder was written before checkpoints could be sharded, by this recipe, and stopped at step 3."""
+    """The folder was written before checkpoints could be sharded, by this recipe, and stopped at step 4."""
     recipe = Text(width=4, algorithms=(algorithms.EMA(half_life="2ba"),))
     shutil.copytree(HERE / "first_release", "run")
     assert vivace.load("run", recipe=Text(), weights="best").tokens.weight.shape == (11, 4)
     earlier = losses("run")
     fit(recipe, "run")
     fit(recipe, "anew")
-    assert (len(earlier), losses("run")[:3]) == (3, earlier)
+    assert (len(earlier), losses("run")[:4]) == (4, earlier)
     torch.testing.assert_close(saved_weights("run"), saved_weights("anew"), atol=1e-4, rtol=0)
 
 

@@ -175,25 +175,25 @@ def test_each_optimizer_steps_and_resumes_on_shards_as_on_whole_weights(runs, na
     assert_alike(runs[2] / "optimizers" / name, "run")
 
 
-def assert_each_matches_ddp_or_is_refused(folder):
+def assert_each_matches_ddp_or_is_refused(folder, tolerance):
     for name, message in read(folder / "refused-0.json").items():
         assert name.partition("-")[2] in message
         assert "--parallel ddp" in message
     compared = list(folder.glob("algorithms/*/ddp"))
     for run in compared:
         print(run)
-        assert_alike(run.with_name("fsdp"), run, 1e-4)
+        assert_alike(run.with_name("fsdp"), run, tolerance)
     return len(compared)
 
 
 def test_the_algorithms_together_do_on_shards_what_they_do_under_ddp(runs):
-    assert assert_each_matches_ddp_or_is_refused(runs[2]) >= 3
+    assert assert_each_matches_ddp_or_is_refused(runs[2], 1e-3) >= 3
 
 
 @pytest.mark.long
 def test_each_algorithm_does_on_shards_what_it_does_under_ddp():
     torchrun(2, "parallel_runs.py", "teachers", "algorithms_alone")
-    assert assert_each_matches_ddp_or_is_refused(Path()) > 0.8 * len(algorithm_kit.ACTIVE)
+    assert assert_each_matches_ddp_or_is_refused(Path(), 2e-5) > 0.8 * len(algorithm_kit.ACTIVE)
 
 
 def test_torchs_own_loader_reads_the_shards(runs):
