@@ -119,5 +119,6 @@ def sftp(sftp_server, monkeypatch):
     monkeypatch.setenv("HOME", str(sftp_server.folder))  # for its key and its known hosts
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     sftp_server.start()
-    sftp_server.url = f"sftp://{sftp_server.user or getpass.getuser()}@127.0.0.1:{sftp_server.port}{sftp_server.folder}/{uuid.uuid4().hex}"
+    user = sftp_server.user or getpass.getuser()
+    sftp_server.url = f"sftp://{user}@127.0.0.1:{sftp_server.port}{sftp_server.folder}/{uuid.uuid4().hex}"
     return sftp_server

@@ -84,6 +84,8 @@ class Algorithm(Component):
     changes_network: ClassVar[bool] = False
     # Whether some trainable parameters may get no gradient in a step, which DDP must be told.
     skips_parameters: ClassVar[bool] = False
+    # Whether it sets the initial weights. A variant then leaves it out for pretrained ones.
+    initialises: ClassVar[bool] = False
     # Why it cannot work on weights that FSDP has sharded, if it cannot. See vivace.shards for the means to.
     needs_whole_weights: ClassVar[str] = ""
     # Whether its `batch` hook writes into "inputs". The trainer then sees that they are nobody else's.
