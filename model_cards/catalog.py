@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from models import bert, char_rnn, gpt2
+from models import bert, char_rnn, gpt2, sprint_lm
 
 Info = dict[str, Any]
 PROPOSALS = 1000  # the boxes that Faster R-CNN's second stage looks at
@@ -26,7 +26,13 @@ def classes(count: int, **more: Any) -> Callable[[Any], Info]:
 
 
 def gpt2_info(recipe: Any) -> Info:
-    return {"gpt2": asdict(config := gpt2.SIZES[recipe.size]), "context": config.context}
+    config = gpt2.SIZES[recipe.size]
+    return {"gpt2": asdict(config), "context": config.context} | sprint_info(recipe, config, causal=True)
+
+
+def sprint_info(recipe: Any, size: Any, causal: bool) -> Info:
+    config = sprint_lm.sprint_config(size.layers, size.width, size.vocab_size, causal)
+    return {"sprint": asdict(config)} if getattr(recipe, "sprint", False) else {}
 
 
 def lstm_info(recipe: Any) -> Info:
@@ -39,7 +45,8 @@ def bert_info(recipe: Any) -> Info:
     config = bert.Config.sized(recipe.size)
     multiple = getattr(recipe, "pad_vocabulary", 1)
     padded = {"vocab_size": config.vocab_size + -config.vocab_size % multiple}
-    return {"bert": asdict(config) | padded, "classes": ["0", "1"], "context": recipe.max_length}
+    info = {"bert": asdict(config) | padded, "classes": ["0", "1"], "context": recipe.max_length}
+    return info | sprint_info(recipe, config, causal=False)
 
 
 def picture(model: nn.Module, recipe: Any, info: Info) -> str:

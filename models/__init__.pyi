@@ -7,6 +7,8 @@ from . import efficientnet as efficientnet
 from . import gpt2 as gpt2
 from . import resnet as resnet
 from . import resnet_cifar as resnet_cifar
+from . import sprint_lm as sprint_lm
+from . import sprint_net as sprint_net
 from . import unet as unet
 from . import vit as vit
 from . import weights as weights

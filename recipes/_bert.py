@@ -64,6 +64,7 @@ class BertRecipe(Recipe):
         if record := run_record(source):
             info = record["data"]["info"]
             check("max_length" in info, f"{source} is not a run of bert_c4 or bert_glue. Give one of those.")
+            check("sprint" not in info, f"{source} is a speedrun, whose network is no BERT. Give a run of `fast`.")
             return {key: info[key] for key in ("bert", "transformers") if key in info}
         config = weights.config(source)
         check(config, f"{source} has no config.json. Give a hub name, or the folder that holds it and the weights.")

@@ -54,6 +54,8 @@ class ImageRecipe(Recipe):
     """The smallest random part, as a share of the picture."""
     shift: int = 4
     """The largest move, in pixels."""
+    plain_epochs: int = 0
+    """The first epochs move no picture, and crop at least 80% of it: nothing has been seen often enough to overfit."""
     flip: bool = True
     """Mirror half of the training pictures. Turn it off where left and right matter."""
     alternate_flips: bool = False

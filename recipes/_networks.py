@@ -16,6 +16,7 @@ FAMILIES = {
     **dict.fromkeys(("resnet9", "resnet20", "resnet56"), "models.resnet_cifar"),
     **{f"efficientnet_b{scale}": "models.efficientnet" for scale in range(len(efficientnet.SCALES))},
     **{f"vit_{size}_patch16": "models.vit" for size in vit.WIDTHS},
+    "sprint_net": "models.sprint_net",
     "convnet": "models.convnet",
 }
 # Every network of ours takes pictures of this size.

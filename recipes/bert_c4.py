@@ -9,16 +9,16 @@ Published for BERT-base on C4: loss 1.59 and masked accuracy 0.67, in 10 h 38 mi
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import vivace
 from recipes._bert import BertRecipe
-from vivace.algorithms import Alibi, GatedLinearUnits, LowPrecisionLayerNorm
+from vivace.algorithms import Alibi, GatedLinearUnits, GradientClipping, LocalAttention, LowPrecisionLayerNorm
 from vivace.duration import parse
 from vivace.errors import check
 from vivace.recipe import Builtin, Change, Info, variant
-from vivace.schedules import Linear
+from vivace.schedules import Linear, Trapezoid
 
 if TYPE_CHECKING:
     from torch import nn
@@ -43,6 +43,8 @@ class BertC4(BertRecipe):
     """Take each line of a text file as a document."""
     stream_tokens: int | None = None
     """How many training tokens to fetch from a URL or hub name. By default, what the duration can use."""
+    sprint: bool = False
+    """Train models.sprint_lm, at about this size, in place of BERT."""
 
     smallest_batch = 16
     finetune_lr_factor = 0.2
@@ -65,6 +67,12 @@ class BertC4(BertRecipe):
         from data.masked_text import MaskedText
 
         tokenizer, info = self.describe(trained)
+        if self.sprint and not (trained or self.pretrained or self.transformers):
+            from models.sprint_lm import sprint_config
+
+            size = info.pop("bert")
+            sprint = sprint_config(size["layers"], size["width"], size["vocab_size"], causal=False)
+            info["sprint"] = asdict(sprint if self.dropout is None else replace(sprint, gram_dropout=self.dropout))
         limit = info.setdefault("stream_tokens", self.tokens_to_fetch())
         corpora = load_corpora(
             source, tokenizer, column=self.text_column, lines=self.lines, stream_tokens=limit, training=not trained
@@ -83,7 +91,9 @@ class BertC4(BertRecipe):
         return vivace.Data(train, val, test, info, corpora.fingerprint, notes)
 
     def make_model(self, info: Info) -> nn.Module:
-        return self.build(info)
+        from models import sprint_lm
+
+        return sprint_lm.SprintLM(sprint_lm.Config(**info["sprint"])) if "sprint" in info else self.build(info)
 
     def pretrained_info(self) -> Info:
         return self.describe(None)[1]
@@ -104,11 +114,16 @@ class BertC4(BertRecipe):
             if builtin is Builtin.SMOKE
             else {"duration": "200ba", "batch_size": 16}
         )
-        return {"size": "nano", "max_length": 32, "lr": 1e-3, **brief}
+        return {"size": "nano", "max_length": 32, "lr": self.nano_settings()["lr"], **brief}
+
+    def nano_settings(self) -> dict[str, Any]:
+        if self.origin and self.origin.pinned["optimizer"] == "muon" and not self.pretrained:
+            return {"batch_size": 16, "lr": 0.02 if self.sprint else 0.01, "momentum": 0.9, "weight_decay": 0.0}
+        return {"batch_size": 32, "lr": 1e-3, "dropout": 0.0}
 
     def adapt(self, source: str | Builtin | None) -> Iterable[Change]:
         if self.size == "nano" and not self.pretrained and not self.transformers:
-            for setting, value in {"batch_size": 32, "lr": 1e-3, "dropout": 0.0}.items():
+            for setting, value in self.nano_settings().items():
                 yield Change(setting, value, "for the nano size")
 
 
@@ -134,6 +149,44 @@ def mild() -> BertC4:
         attention_dropout=0.0,
         pad_vocabulary=8,
         algorithms=(Alibi(length_scale=1.0), GatedLinearUnits(), LowPrecisionLayerNorm()),
+    )
+
+
+@variant
+def fast() -> BertC4:
+    """Ours, with the same network: Muon, heads that start out local, no dropout and 25% masking."""
+    return replace(
+        baseline(),
+        duration=f"{PUBLISHED_SAMPLES // 2}sp",
+        optimizer="muon",
+        lr=0.01,
+        momentum=0.95,
+        betas=(0.9, 0.95),
+        eps=1e-8,
+        weight_decay=0.025,
+        decay_all=False,
+        optimizer_options={"adamw_lr": 0.004},
+        mask_rate=0.25,
+        dropout=0.0,
+        schedule=Trapezoid(cooldown=0.7),
+        warmup="0.03dur",
+        algorithms=(GradientClipping(kind="norm", threshold=1.0), LocalAttention()),
+    )
+
+
+@variant
+def speedrun() -> BertC4:
+    """Ours, with another network: hashed n-grams, short convolutions, rotary positions and squared ReLUs."""
+    return replace(
+        fast(),
+        sprint=True,
+        duration=f"{PUBLISHED_SAMPLES // 4}sp",
+        lr=0.02,
+        betas=(0.8, 0.99),
+        eps=1e-10,
+        optimizer_options={"adamw_lr": 0.01},
+        dropout=None,
+        algorithms=(),
     )
 
 

@@ -16,7 +16,7 @@ from recipes._dense import RESNETS, SegmentationRecipe, torchvision_weights
 from vivace.algorithms import EMA, SAM, ChannelsLast, MixUp
 from vivace.errors import check, require, unknown
 from vivace.recipe import Builtin, Change, Info, variant
-from vivace.schedules import Constant, Cosine, Polynomial
+from vivace.schedules import Constant, Cosine, Linear, Polynomial
 
 if TYPE_CHECKING:
     from torch import nn
@@ -152,6 +152,27 @@ def hot() -> DeepLabRecipe:
     averaging = EMA(half_life="2000ba", update_interval="1ba")
     algorithms = (ChannelsLast(), averaging, SAM(rho=0.3, interval=1), MixUp(alpha=0.5))
     return replace(mild(), duration="240ep", schedule=Cosine(), algorithms=algorithms)
+
+
+@variant
+def fast() -> DeepLabRecipe:
+    """Ours, with the same network: Muon, a Dice loss, and a rate that falls to zero."""
+    return replace(
+        baseline(),
+        duration="25ep",
+        batch_size=32,
+        optimizer="muon",
+        lr=0.01,
+        momentum=0.8,
+        betas=(0.9, 0.95),
+        weight_decay=0.0,
+        decay_all=False,
+        optimizer_options={"adamw_lr": 0.01, "ns_steps": 3, "block": 64},
+        schedule=Linear(),
+        warmup="0.02dur",
+        ce_weight=0.375,
+        dice_weight=1.125,
+    )
 
 
 if __name__ == "__main__":

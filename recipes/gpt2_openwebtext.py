@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 import vivace
 from recipes._causal_lm import CausalRecipe
-from vivace.algorithms import Alibi, GradientClipping, SeqLengthWarmup
+from vivace.algorithms import Alibi, GradientClipping, LocalAttention, ProgressiveDepth, SeqLengthWarmup
 from vivace.errors import check, require, unknown
 from vivace.recipe import Builtin, Change, Info, variant
+from vivace.schedules import Trapezoid
 
 if TYPE_CHECKING:
     from torch import nn
@@ -37,6 +38,8 @@ BY_SIZE: dict[str, dict[str, Any]] = {
     "774m": {"lr": 2.5e-4},
     "1558m": {"lr": 2e-4},
 }
+# Muon's rate carries over from one size to another, and so these take the place of the baseline's.
+NANO_WITH_MUON = {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.0, "duration": "500ba", "warmup": "0.03dur"}
 FINE_TUNING = {"lr": 5e-5, "duration": "2ep", "batch_size": 8, "warmup": "0.06dur", "val_tokens": 1_000_000}
 
 
@@ -50,6 +53,8 @@ class GPT2OpenWebText(CausalRecipe):
     """bytes, a hub name or a folder. By default that of --pretrained or --model, else bytes for nano, else GPT-2's."""
     dropout: float | None = None
     """By default 0.1, and 0 for nano."""
+    sprint: bool = False
+    """Train models.sprint_lm, at about this size, in place of GPT-2."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,7 +68,10 @@ class GPT2OpenWebText(CausalRecipe):
             return [Change(name, value, "for pretrained weights") for name, value in FINE_TUNING.items()]
         if self.origin and self.origin.pinned["size"] == self.size:
             return ()
-        return [Change(name, value, f"for size {self.size}") for name, value in BY_SIZE[self.size].items()]
+        sized = BY_SIZE[self.size]
+        if self.origin and self.origin.pinned["optimizer"] == "muon":
+            sized = sized | NANO_WITH_MUON if self.size == "nano" else {}
+        return [Change(name, value, f"for size {self.size}") for name, value in sized.items()]
 
     def shrink(self, builtin: Builtin) -> Mapping[str, Any]:
         borrowed = self.pretrained or self.model
@@ -85,6 +93,17 @@ class GPT2OpenWebText(CausalRecipe):
 
         source = self.model or self.pretrained
         record = run_record(source) if source else None
+        if record and (earlier := record["data"]["info"].get("sprint")):
+            same = record["data"]["info"]["tokenizer"]["fingerprint"] == tokenizer.fingerprint
+            check(same, f"{source} was trained with another tokenizer. Leave --tokenizer out.")
+            return {"context": self.context or record["data"]["info"]["context"], "sprint": earlier}
+        if self.sprint and not source:
+            from models.sprint_lm import sprint_config
+
+            size = gpt2.SIZES[self.size]
+            sprint = sprint_config(size.layers, size.width, tokenizer.vocab_size, causal=True)
+            sprint = sprint if self.dropout is None else replace(sprint, gram_dropout=self.dropout)
+            return {"context": self.context or size.context, "sprint": asdict(sprint)}
         theirs = record["data"]["info"].get("transformers") if record else source and weights.config(source)
         check(record or theirs or not source, f"{source} has no config.json, so its network is not known.")
         if theirs and (record or self.model or not gpt2.fits(theirs)):
@@ -114,8 +133,10 @@ class GPT2OpenWebText(CausalRecipe):
             from models.transformers_lm import TransformersLM
 
             return TransformersLM(info["transformers"])
-        from models import gpt2
+        from models import gpt2, sprint_lm
 
+        if "sprint" in info:
+            return sprint_lm.SprintLM(sprint_lm.Config(**info["sprint"]))
         return gpt2.GPT2(gpt2.Config(**info["gpt2"]))
 
     def load_pretrained(self, model: Any, info: Info) -> None:
@@ -133,7 +154,7 @@ class GPT2OpenWebText(CausalRecipe):
     def make_task(self, info: Info) -> Task:
         from vivace.tasks.causal_lm import CausalLM
 
-        return CausalLM(fused="gpt2" in info)
+        return CausalLM(fused="transformers" not in info)
 
 
 @variant
@@ -156,6 +177,39 @@ def mild() -> GPT2OpenWebText:
     """The published speed-up: ALiBi on quarter-length rows, and a warm-up of the length."""
     base = baseline()
     return replace(base, algorithms=(*base.algorithms, Alibi(), SeqLengthWarmup()))
+
+
+@variant
+def fast() -> GPT2OpenWebText:
+    """Ours, with the same network: Muon, heads that start out local, and half of the layers at first."""
+    return replace(
+        baseline(),
+        duration="7000ba",
+        optimizer="muon",
+        lr=0.025,
+        momentum=0.95,
+        betas=(0.9, 0.95),
+        weight_decay=0.025,
+        optimizer_options={"adamw_lr": 0.0075},
+        dropout=0.0,
+        schedule=Trapezoid(cooldown=0.7),
+        algorithms=(GradientClipping(kind="norm", threshold=1.0), LocalAttention(), ProgressiveDepth(gain=0.1)),
+    )
+
+
+@variant
+def speedrun() -> GPT2OpenWebText:
+    """Ours, with another network: hashed n-grams, rotary positions and squared ReLUs."""
+    return replace(
+        fast(),
+        sprint=True,
+        duration="3500ba",
+        betas=(0.8, 0.99),
+        eps=1e-10,
+        optimizer_options={"adamw_lr": 0.0125},
+        dropout=None,
+        algorithms=(),
+    )
 
 
 if __name__ == "__main__":

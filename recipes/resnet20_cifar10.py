@@ -5,9 +5,13 @@
 No score was published for these settings.
 """
 
+from dataclasses import replace
+
 import vivace
 from recipes._cifar import cifar_baseline, cifar_mild
+from recipes._fast import fast_classifier
 from recipes._images import ImageRecipe
+from vivace.algorithms import LabelSmoothing, ProgressiveResizing, Whitening
 
 
 @vivace.variant
@@ -20,6 +24,27 @@ def baseline() -> ImageRecipe:
 def mild() -> ImageRecipe:
     """The published speed-up: BlurPool, channels-last, label smoothing and MixUp."""
     return cifar_mild("resnet20")
+
+
+@vivace.variant
+def fast() -> ImageRecipe:
+    """Ours, with the same network: Muon, a whitened start, and a network and pictures that both start small."""
+    return fast_classifier(baseline(), duration="40ep", batch_size=512, lr=0.03, adamw_lr=0.008, shift=2)
+
+
+@vivace.variant
+def speedrun() -> ImageRecipe:
+    """Ours, with a shallow network on whitened patches."""
+    resizing = ProgressiveResizing(initial_scale=0.75, delay_fraction=0.65, finetune_fraction=0.35)
+    algorithms = (LabelSmoothing(smoothing=0.2), resizing, Whitening(eps=5e-4))
+    sizes = {"model": "sprint_net", "duration": "8ep", "batch_size": 512, "shift": 2}
+    return fast_classifier(baseline(), lr=0.07, adamw_lr=0.015, momentum=0.6, algorithms=algorithms, **sizes)
+
+
+@vivace.variant
+def speedrun94() -> ImageRecipe:
+    """As speedrun, but as wide as the published record for 94%."""
+    return replace(speedrun(), width=64, duration="12ep", batch_size=1024)
 
 
 if __name__ == "__main__":

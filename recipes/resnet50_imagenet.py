@@ -8,6 +8,7 @@ Published, on eight A100s: baseline 76.5% top-1 in 3 h 33 min, mild 76.6% in 27 
 from dataclasses import replace
 
 import vivace
+from recipes._fast import fast_classifier
 from recipes._images import ImageRecipe
 from vivace.algorithms import (
     EMA,
@@ -101,6 +102,13 @@ def hot() -> ImageRecipe:
             StochasticDepth(method="sample", drop_rate=0.1, distribution="linear"),
         ),
     )
+
+
+@vivace.variant
+def fast() -> ImageRecipe:
+    """Ours, with the same network: Muon, a whitened start, and a network and pictures that both start small."""
+    sizes = {"duration": "24ep", "batch_size": 1024, "train_size": 176, "eval_resize": 232, "min_area": 0.35}
+    return fast_classifier(baseline(), lr=0.008, adamw_lr=0.001, muon={"block": 128}, momentum=0.8, **sizes)
 
 
 if __name__ == "__main__":

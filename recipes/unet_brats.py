@@ -8,14 +8,14 @@ Published: Dice 0.691 in 21 minutes. model_cards/unet.md has the scores measured
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import vivace
 from recipes._dense import SegmentationRecipe
 from vivace.errors import check
 from vivace.recipe import Builtin, Info, variant
-from vivace.schedules import Constant
+from vivace.schedules import Constant, Linear
 
 if TYPE_CHECKING:
     from torch import nn
@@ -79,6 +79,24 @@ def baseline() -> UNetRecipe:
         resolution=(192, 160),
         dice_weight=1.0,
         seed=0,
+    )
+
+
+@variant
+def fast() -> UNetRecipe:
+    """Ours, with the same network: Muon, and a rate that falls to zero."""
+    return replace(
+        baseline(),
+        duration="25000sp",
+        optimizer="muon",
+        lr=0.02,
+        momentum=0.8,
+        betas=(0.9, 0.95),
+        weight_decay=0.0,
+        decay_all=False,
+        optimizer_options={"adamw_lr": 0.02, "ns_steps": 3, "renormalise": True, "block": 128},
+        schedule=Linear(),
+        warmup="0.02dur",
     )
 
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import vivace
+from recipes._fast import fast_classifier
 from recipes._images import ImageRecipe
-from vivace.algorithms import GradientClipping
+from vivace.algorithms import GradientClipping, LabelSmoothing, ProgressiveDepth, ProgressiveResizing
 from vivace.recipe import Builtin, Change
 from vivace.schedules import Cosine
 
@@ -23,7 +24,8 @@ class ViTRecipe(ImageRecipe):
 
     def shrink(self, builtin: Builtin) -> Mapping[str, Any]:
         is_pinned = builtin is Builtin.DEMO and self.is_pinned("model") and not self.pretrained
-        return {**super().shrink(builtin), **({"width": 64, "patch_size": 8, "lr": 1e-3} if is_pinned else {})}
+        rate = {} if self.optimizer == "muon" else {"lr": 1e-3}
+        return {**super().shrink(builtin), **({"width": 64, "patch_size": 8, **rate} if is_pinned else {})}
 
     def adapt(self, source: str | Builtin | None) -> Iterator[Change]:
         yield from super().adapt(source)
@@ -50,6 +52,29 @@ def baseline() -> ViTRecipe:
         algorithms=(GradientClipping(kind="norm", threshold=1.0),),
         seed=1337,
         pinned_samples=1_281_167,
+    )
+
+
+@vivace.variant
+def fast() -> ViTRecipe:
+    """Ours, with the same network: Muon, and a network and pictures that both start small."""
+    return fast_classifier(
+        baseline(),
+        duration="90ep",
+        batch_size=1024,
+        lr=0.02,
+        adamw_lr=0.004,
+        muon={"renormalise": False},
+        momentum=0.9,
+        weight_decay=0.025,
+        dropout=0.0,
+        min_area=0.35,
+        algorithms=(
+            GradientClipping(kind="norm", threshold=1.0),
+            LabelSmoothing(smoothing=0.1),
+            ProgressiveDepth(gain=0.1),
+            ProgressiveResizing(initial_scale=0.5, delay_fraction=0.4, finetune_fraction=0.2, size_increment=16),
+        ),
     )
 
 

@@ -86,3 +86,28 @@ def test_blurpool_is_left_out_for_pretrained_weights_unless_asked_for(flags, kep
     rules.before_data(None)
     assert ("blurpool" in settings.flatten(rules.recipe)["algorithms"]) == kept
     assert (("remove", ["blurpool"]) in [change[:2] for change in rules.changes]) != kept
+
+
+def test_filters_of_fixed_norm_turn_faster_in_a_shorter_run_and_adamws_rate_follows():
+    fast = resnet20_cifar10.fast()
+    assert follow(fast, 50_000)[0].changes == []
+    short = follow(parse(resnet20_cifar10, ["fast", "--duration", "5ep", "--batch-size", "512"]).recipe, 50_000)[
+        0
+    ].recipe
+    assert short.lr == pytest.approx(fast.lr * (float(fast.duration[:-2]) / 5) ** (1 / 3), rel=1e-4)
+    ratios = [recipe.optimizer_options["adamw_lr"] / recipe.lr for recipe in (fast, short)]
+    assert ratios[1] == pytest.approx(ratios[0], rel=1e-4)
+
+
+def test_a_fast_variant_fine_tunes_without_overwriting_or_shaking_the_weights(tmp_path):
+    def fine_tuning(make):
+        (tmp_path / "config.json").write_text("{}")
+        rules = Rules(replace(make(), pretrained=str(tmp_path)))
+        rules.before_data("photos")
+        rules.after_data(type("Sized", (Source,), {"__len__": lambda self: 2000})(), lambda: 100.0)
+        return rules.recipe
+
+    fast, mild = fine_tuning(resnet50_imagenet.fast), fine_tuning(resnet50_imagenet.mild)
+    assert not any(algorithm.initialises for algorithm in fast.algorithms)
+    assert (fast.optimizer, fast.optimizer_options) == (mild.optimizer, {})
+    assert fast.lr / fast.batch_size == pytest.approx(mild.lr / mild.batch_size)

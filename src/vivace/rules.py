@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vivace import optim, settings
+from vivace import lookup, optim, settings
 from vivace.algorithms import Algorithm
 from vivace.duration import Timeline, is_duration, parse
 from vivace.optim.build import arguments
@@ -16,12 +16,18 @@ from vivace.source import Source
 
 ENOUGH_STEPS = 1000
 ENOUGH_STEPS_AN_EPOCH = 16
+STEPS_EXPONENT = 1 / 3
+OPTIMIZER_SETTINGS = ("optimizer", "lr", "weight_decay", "decay_all", "momentum", "betas", "eps", "optimizer_options")
 
 
 def timeline_of(source: Source, batch_size: int, duration: str, rate: Callable[[], float]) -> Timeline:
     """`rate` gives nominal samples a second. It is asked only for a run that is set in wall time."""
     timeline = Timeline(source.steps_per_epoch(batch_size), min(batch_size, len(source)), source.tokens_per_sample)
     return timeline.lasting(duration, rate() if parse(duration)[1] == "s" else 1.0)
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.6g}")
 
 
 def is_decoupled(kind: type) -> bool:
@@ -60,6 +66,7 @@ class Rules:
             self.inherit_surgery(earlier["settings"])
         if self.recipe.pretrained and not self.pinned["pretrained"]:
             self.spare_pretrained_weights()
+            self.fine_tune_as_baseline()
         if builtin and (not recorded or builtin is Builtin.SMOKE):
             for setting, value in self.recipe.shrink(builtin).items():
                 self.change(setting, value, f"{builtin} run")
@@ -72,11 +79,24 @@ class Rules:
     def spare_pretrained_weights(self) -> None:
         wanted = {*self.inherited, *(setting.partition(".")[0] for setting in self.chosen)}
         present = [algorithm.name for algorithm in self.recipe.algorithms]
-        harmful = set(self.recipe.finetune_leaves_out).intersection(present, self.pinned["algorithms"]) - wanted
+        harmful = {*self.recipe.finetune_leaves_out, *(a.name for a in self.recipe.algorithms if a.initialises)}
+        harmful = harmful.intersection(present, self.pinned["algorithms"]) - wanted
         if harmful:
             self.recipe = settings.assign(self.recipe, {"algorithms": [n for n in present if n not in harmful]})
             reason = "the pretrained weights were not made for it; --add keeps it"
             self.changes.append(Change("remove", sorted(harmful), reason))
+
+    def fine_tune_as_baseline(self) -> None:
+        """Our own variants move fresh weights with Muon, at rates that would wipe out what pretrained ones know."""
+        origin = self.recipe.origin
+        if not origin or origin.module not in lookup.zoo() or self.pinned["optimizer"] != "muon":
+            return
+        if "optimizer" in self.chosen:
+            return
+        baseline = settings.flatten(lookup.find(origin.module))
+        for setting in (*OPTIMIZER_SETTINGS, "batch_size"):
+            self.change(setting, baseline[setting], "the baseline's, for pretrained weights")
+            self.pinned[setting] = baseline[setting]
 
     def inherit_surgery(self, earlier: dict[str, Any]) -> None:
         self.inherited = [name for name in earlier["algorithms"] if Algorithm.named(name).changes_network]
@@ -103,7 +123,8 @@ class Rules:
             )
         self.fit_batch(timeline, pinned)
         final = timeline(self.recipe.batch_size)
-        self.fit_optimizer(final.samples_per_step / (pinned.samples_per_step if samples else self.pinned["batch_size"]))
+        pinned_batch = pinned.samples_per_step if samples else self.pinned["batch_size"]
+        self.fit_optimizer(final.samples_per_step / pinned_batch, final.steps / pinned.steps)
         self.keep_shares(final, pinned)
         if final.steps == 1 and not final.seconds and final.fraction(self.recipe.warmup):
             self.change("warmup", "0dur", "the only step would have a rate of zero")
@@ -121,39 +142,51 @@ class Rules:
             size = int(timeline(size).samples_per_step)  # no more than there are
         self.change("batch_size", size, "halved until the run has enough steps")
 
-    def fit_optimizer(self, ratio: float) -> None:
-        """`ratio` is the batch over the pinned batch."""
-        pinned = self.pinned
-        was, kind = optim.optimizer_class(pinned["optimizer"]), optim.optimizer_class(self.recipe.optimizer)
-        is_sgd = issubclass(kind, torch.optim.SGD)
-        lr, decay, reasons = pinned["lr"], pinned["weight_decay"], []
-        if kind is not was:
-            if not any(
-                issubclass(kind, base) and issubclass(was, base) for base in (torch.optim.SGD, torch.optim.AdamW)
-            ):
-                own = arguments(kind)
-                fresh = {"lr": own.get("lr", lr), "weight_decay": own.get("weight_decay", 0.0), "optimizer_options": {}}
-                for setting, value in (fresh | dict.fromkeys(("momentum", "betas", "eps"))).items():
-                    self.change(setting, value, f"the default of {self.recipe.optimizer}")
-                lr, decay, ratio = fresh["lr"], fresh["weight_decay"], 1.0
-            elif is_decoupled(kind) != is_decoupled(was) and lr:
-                # Coupled decay is multiplied by the rate, and in SGD it also builds up in the momentum.
-                gain = lr / (1 - (pinned["momentum"] or 0)) if is_sgd else lr
-                decay = decay * gain if is_decoupled(kind) else decay / gain
-                self.change(
-                    "weight_decay", float(f"{decay:.6g}"), f"the same decay, as {self.recipe.optimizer} counts it"
-                )
-        if ratio != 1:
-            linear = is_sgd or (kind is was and self.recipe.lr_follows_batch_linearly)
-            lr *= ratio if linear else math.sqrt(ratio)
+    def switch_optimizer(self, was: type, kind: type) -> tuple[float, float, bool]:
+        """The rate and decay to start from, and whether they are the new optimizer's own defaults."""
+        lr, decay = self.pinned["lr"], self.pinned["weight_decay"]
+        if kind is was:
+            return lr, decay, False
+        if not any(issubclass(kind, base) and issubclass(was, base) for base in (torch.optim.SGD, torch.optim.AdamW)):
+            own = arguments(kind)
+            fresh = {"lr": own.get("lr", lr), "weight_decay": own.get("weight_decay", 0.0), "optimizer_options": {}}
+            for setting, value in (fresh | dict.fromkeys(("momentum", "betas", "eps"))).items():
+                self.change(setting, value, f"the default of {self.recipe.optimizer}")
+            return fresh["lr"], fresh["weight_decay"], True
+        if is_decoupled(kind) != is_decoupled(was) and lr:
+            # Coupled decay is multiplied by the rate, and in SGD it also builds up in the momentum.
+            gain = lr / (1 - (self.pinned["momentum"] or 0)) if issubclass(kind, torch.optim.SGD) else lr
+            decay = decay * gain if is_decoupled(kind) else decay / gain
+            self.change("weight_decay", rounded(decay), f"the same decay, as {self.recipe.optimizer} counts it")
+        return lr, decay, False
+
+    def fit_optimizer(self, batch_ratio: float, steps_ratio: float) -> None:
+        """Both ratios are this run's over the pinned run's."""
+        pinned, recipe = self.pinned, self.recipe
+        was, kind = optim.optimizer_class(pinned["optimizer"]), optim.optimizer_class(recipe.optimizer)
+        lr, decay, is_fresh = self.switch_optimizer(was, kind)
+        reasons = []
+        if kind is was and recipe.optimizer_options.get("renormalise"):
+            # With their norm held fixed, weights turn by the rate at each step, whatever the batch.
+            lr *= steps_ratio**-STEPS_EXPONENT
+            reasons += ["lower for more steps, and higher for fewer"] * (steps_ratio != 1)
+        elif batch_ratio != 1 and not is_fresh:
+            linear = issubclass(kind, torch.optim.SGD) or (kind is was and recipe.lr_follows_batch_linearly)
+            lr *= batch_ratio if linear else math.sqrt(batch_ratio)
             reasons.append("in proportion to " + ("the batch" if linear else "the batch's square root"))
             if is_decoupled(kind):
-                self.change("weight_decay", float(f"{decay * ratio:.6g}"), "in proportion to the batch")
-        if self.recipe.pretrained and not pinned["pretrained"] and self.recipe.finetune_lr_factor != 1:
-            lr *= self.recipe.finetune_lr_factor
-            reasons.append(f"times {self.recipe.finetune_lr_factor} for pretrained weights")
+                self.change("weight_decay", rounded(decay * batch_ratio), "in proportion to the batch")
+        if recipe.pretrained and not pinned["pretrained"] and recipe.finetune_lr_factor != 1:
+            lr *= recipe.finetune_lr_factor
+            reasons.append(f"times {recipe.finetune_lr_factor} for pretrained weights")
         if reasons:
-            self.change("lr", float(f"{lr:.6g}"), ", ".join(reasons))
+            self.change("lr", rounded(lr), ", ".join(reasons))
+        if pinned["lr"] and (second := self.recipe.optimizer_options.get("adamw_lr")):
+            options = {
+                **self.recipe.optimizer_options,
+                "adamw_lr": rounded(float(second) * self.recipe.lr / pinned["lr"]),
+            }
+            self.change("optimizer_options", options, "adamw_lr in proportion to the rate")
 
     def keep_shares(self, timeline: Timeline, pinned: Timeline) -> None:
         def follow(value: str) -> str:

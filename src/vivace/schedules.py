@@ -56,6 +56,18 @@ class Linear(Schedule):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Trapezoid(Schedule):
+    cooldown: float = 0.7
+    """The last share of the run, in which the rate falls in a line to zero."""
+
+    def __post_init__(self) -> None:
+        check(0 < self.cooldown <= 1, "The schedule's cooldown must be above 0 and at most 1.")
+
+    def after_warmup(self, progress: float, warmup: float, timeline: Timeline) -> float:
+        return 1 - share(progress, max(warmup, 1 - self.cooldown), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Cosine(Schedule):
     final: float = 0.0
     end: str = "1dur"

@@ -90,9 +90,11 @@ ACTIVE = {
         A.GyroDropout(p=0.2, sigma=8, tau=2),
         A.LabelSmoothing(),
         A.LayerFreezing(freeze_start=0.25, stages=3),
+        A.LocalAttention(),
         A.LowPrecisionGroupNorm(),
         A.LowPrecisionLayerNorm(),
         A.MixUp(alpha=1.0),
+        A.ProgressiveDepth(half=0.25, full=0.5),
         A.ProgressiveResizing(delay_fraction=0.25, finetune_fraction=0.25),
         A.RandAugment(),
         A.SAM(interval=2),
@@ -104,13 +106,14 @@ ACTIVE = {
         A.TrivialAugment(),
         A.WeightNorm(),
         A.WeightStandardization(),
+        A.Whitening(eps=1.0),
     )
 }
-TEXT_ONLY = {"alibi", "seq_length_warmup"}
+TEXT_ONLY = {"alibi", "local_attention", "seq_length_warmup"}
 PICTURES_ONLY = {
     *("augmix", "blurpool", "channels_last", "colout", "cutmix", "cutout", "ghost_batch_norm", "mixup"),
     *("low_precision_group_norm", "progressive_resizing", "randaugment", "squeeze_excite", "trivial_augment"),
-    "weight_standardization",
+    *("progressive_depth", "weight_standardization", "whitening"),  # the text model has no block to skip
 }
 
 

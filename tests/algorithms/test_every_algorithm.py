@@ -21,7 +21,8 @@ from vivace.setup import prepare
 from vivace.step import Stepper
 
 each = pytest.mark.parametrize("name", ACTIVE)
-CONFLICTS = [{"ema", "swa"}, {"weight_norm", "weight_standardization"}]
+CONFLICTS = [{"ema", "swa"}, {"weight_norm", "weight_standardization"}, {"alibi", "local_attention"}]
+CONFLICTS += [{"whitening", "weight_norm"}, {"whitening", "weight_standardization"}]
 # On a CPU in fp32, these compute what the baseline does.
 SAME_MATHS = {"channels_last", "low_precision_group_norm", "low_precision_layer_norm"}
 NEUTRAL = [
@@ -129,7 +130,7 @@ def test_averaging_leaves_the_live_weights_alone(name, teachers):
 
 
 def all_that_suit(kind):
-    left_out = {"swa", "weight_norm"} | (PICTURES_ONLY if kind == "text" else TEXT_ONLY)
+    left_out = {"swa", "weight_norm", "local_attention", "whitening"} | (PICTURES_ONLY if kind == "text" else TEXT_ONLY)
     return [algorithm for name, algorithm in ACTIVE.items() if name not in left_out]
 
 
@@ -227,6 +228,7 @@ def test_with_fixed_shapes_all_the_others_share_one_graph(kind, teachers):
         "batch_size_warmup",
         "selective_backprop",
         "layer_freezing",
+        "progressive_depth",
     }
     listed = [algorithm for algorithm in all_that_suit(kind) if algorithm.name not in changing]
     assert graphs_by_step(recipe_for(*listed, teachers=teachers))[0] == [1] * 8

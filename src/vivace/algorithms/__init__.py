@@ -20,12 +20,14 @@ from vivace.algorithms.gradient_clipping import GradientClipping as GradientClip
 from vivace.algorithms.gyro_dropout import GyroDropout as GyroDropout
 from vivace.algorithms.label_smoothing import LabelSmoothing as LabelSmoothing
 from vivace.algorithms.layer_freezing import LayerFreezing as LayerFreezing
+from vivace.algorithms.local_attention import LocalAttention as LocalAttention
 from vivace.algorithms.low_precision import LowPrecisionGroupNorm as LowPrecisionGroupNorm
 from vivace.algorithms.low_precision import LowPrecisionLayerNorm as LowPrecisionLayerNorm
 from vivace.algorithms.mixup import MixUp as MixUp
 from vivace.algorithms.policies import AugMix as AugMix
 from vivace.algorithms.policies import RandAugment as RandAugment
 from vivace.algorithms.policies import TrivialAugment as TrivialAugment
+from vivace.algorithms.progressive_depth import ProgressiveDepth as ProgressiveDepth
 from vivace.algorithms.progressive_resizing import ProgressiveResizing as ProgressiveResizing
 from vivace.algorithms.sam import SAM as SAM
 from vivace.algorithms.selective_backprop import SelectiveBackprop as SelectiveBackprop
@@ -35,3 +37,4 @@ from vivace.algorithms.stochastic_depth import StochasticDepth as StochasticDept
 from vivace.algorithms.swa import SWA as SWA
 from vivace.algorithms.weight_norm import WeightNorm as WeightNorm
 from vivace.algorithms.weight_standardization import WeightStandardization as WeightStandardization
+from vivace.algorithms.whitening import Whitening as Whitening

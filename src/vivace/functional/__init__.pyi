@@ -7,6 +7,9 @@ from .averaging import update_average as update_average
 from .averaging import using_weights as using_weights
 from .blurpool import apply_blurpool as apply_blurpool
 from .clipping import clip_gradients as clip_gradients
+from .depth import init_near_identity as init_near_identity
+from .depth import skippable_blocks as skippable_blocks
+from .depth import skipping as skipping
 from .dice import dice_loss as dice_loss
 from .distillation import distillation_loss as distillation_loss
 from .factorize import apply_factorize as apply_factorize
@@ -19,6 +22,7 @@ from .labels import SoftLabels as SoftLabels
 from .labels import binary_cross_entropy as binary_cross_entropy
 from .labels import cross_entropy as cross_entropy
 from .labels import smooth_labels as smooth_labels
+from .local_attention import init_local_attention as init_local_attention
 from .mixing import cutmix as cutmix
 from .mixing import mixup as mixup
 from .norms import apply_ghost_batch_norm as apply_ghost_batch_norm
@@ -45,3 +49,5 @@ from .surgery import apply_channels_last as apply_channels_last
 from .surgery import replace_layers as replace_layers
 from .weights import apply_weight_norm as apply_weight_norm
 from .weights import apply_weight_standardization as apply_weight_standardization
+from .whitening import first_convolution as first_convolution
+from .whitening import whitening_filters as whitening_filters

@@ -35,6 +35,16 @@ def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
     return x.mT if tall else x
 
 
+def orthogonalise_in_blocks(matrices: Tensor, steps: int, block: int) -> Tensor:
+    """Cut each matrix's shorter side into blocks first. The work falls in proportion, and the norm stays."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    if not block or x.shape[1] <= block or x.shape[1] % block:
+        return orthogonalise(matrices, steps)
+    x = orthogonalise(x.reshape(-1, block, x.shape[2]), steps).view(x.shape)
+    return x.mT if tall else x
+
+
 def is_matrix(p: Tensor) -> bool:
     return p.ndim > 1 and 1 < len(p) < p.numel()
 
@@ -57,6 +67,7 @@ class Muon(Optimizer):
     """A convolution counts as one row for each filter. Groups with "hidden": False go to AdamW, at `adamw_lr`.
 
     `Muon(Muon.groups(model))` sorts a network's parameters. `renormalise` holds the rows' mean squared norm at 1.
+    `block` orthogonalises large matrices that many rows at a time, which is cheaper.
     """
 
     def __init__(
@@ -72,13 +83,15 @@ class Muon(Optimizer):
         adamw_lr: float = 3e-3,
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-8,
+        block: int = 0,
     ) -> None:
         check(min(lr, adamw_lr, weight_decay) >= 0, "its rates and its decay must not be below zero.")
         check(all(0 <= value < 1 for value in (momentum, *betas)), "momentum and betas must be from 0 to below 1.")
         check(isinstance(ns_steps, int) and 1 <= ns_steps <= 100, "ns_steps must be a whole number from 1 to 100.")
+        check(isinstance(block, int) and block >= 0, "block must be a whole number, or 0 for none.")
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov}
         defaults |= {"ns_steps": ns_steps, "renormalise": renormalise, "fp32": fp32, "adamw_lr": adamw_lr}
-        super().__init__(params, {**defaults, "betas": betas, "eps": eps, "hidden": True})
+        super().__init__(params, {**defaults, "betas": betas, "eps": eps, "block": block, "hidden": True})
 
     @staticmethod
     def groups(model: nn.Module, decay_all: bool = False) -> list[dict[str, Any]]:
@@ -135,7 +148,8 @@ class Muon(Optimizer):
                 steps = torch._foreach_lerp(gradients, momenta, group["momentum"]) if group["nesterov"] else momenta
                 # The order of the columns is of no account, and this one is how channels-last filters lie.
                 stacked = torch.stack([step.movedim(1, -1) for step in steps]).to(dtype)
-                updates = orthogonalise(stacked.flatten(2), group["ns_steps"]).reshape(stacked.shape).movedim(-1, 2)
+                updates = orthogonalise_in_blocks(stacked.flatten(2), group["ns_steps"], group.get("block", 0))
+                updates = updates.reshape(stacked.shape).movedim(-1, 2)
                 if group["renormalise"]:
                     for p in part:
                         p.mul_(math.sqrt(rows) / p.norm().clamp(min=1e-12))

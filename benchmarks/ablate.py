@@ -1,0 +1,40 @@
+"""What each part of a `fast` recipe adds: python -m benchmarks.ablate [ROW...]
+
+Each version trains for the same wall time, with one seed, and is scored on a split of the training data.
+"""
+
+import sys
+
+from benchmarks import running, sources
+from benchmarks.rows import ROWS
+from vivace import lookup
+
+# Beside the recipe's algorithms: its optimizer, and methods that it leaves out.
+OTHERS = {
+    "cifar": ("--optimizer adamw --lr 0.01", "--add selective_backprop", "--add mixup"),
+    "gpt2": ("--optimizer adamw --lr 0.004", "--add seq_length_warmup --seq-length-warmup.no-truncate"),
+    "resnet50": ("--optimizer adamw --lr 0.002", "--add mixup"),
+    "bert": ("--optimizer adamw --lr 0.002", "--mask-rate 0.15", "--add progressive_depth"),
+    "vit": ("--optimizer adamw --lr 0.001", "--add mixup"),
+    "efficientnet": ("--optimizer adamw --lr 0.005", "--drop-path 0.2"),
+    "unet": ("--optimizer adamw --lr 0.01", "--add progressive_resizing"),
+    "deeplab": ("--optimizer adamw --lr 0.002", "--dice-weight 0", "--add progressive_resizing"),
+}
+
+
+def ablate(name: str) -> None:
+    row, scores = ROWS[name], {}
+    flags = [*sources.tuning_flags(row.data), "--duration", f"{row.ablation_seconds}s", "--seed", "0"]
+    removals = [f"--remove {algorithm.name}" for algorithm in lookup.find(row.recipe, "fast").algorithms]
+    folder = sources.WORK / name / "ablation"
+    for change in ("", *removals, *OTHERS[name]):
+        result = running.train(row, f"fast {change}", flags, folder / running.folder_name(f"fast {change}"))
+        scores[change] = running.quality(result)
+        if result and not change:
+            about = {"seconds": row.ablation_seconds, "metric": result["monitor"]["metric"]}
+    running.save("ablation", name, about | {"scores": scores, **running.about(folder / "fast")})
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ROWS:
+        ablate(name)

@@ -1,0 +1,35 @@
+"""What our own variants of the image classifiers share."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from recipes._images import ImageRecipe
+from vivace.algorithms import LabelSmoothing, ProgressiveDepth, ProgressiveResizing, Whitening
+from vivace.schedules import Linear
+
+R = TypeVar("R", bound=ImageRecipe)
+
+
+def fast_classifier(baseline: R, adamw_lr: float, muon: dict[str, Any] | None = None, **changes: Any) -> R:
+    """Muon on filters of fixed norm, a whitened start, and a network and pictures that both start small."""
+    shared: dict[str, Any] = {
+        "init": "model",
+        "optimizer": "muon",
+        "momentum": 0.7,
+        "betas": (0.9, 0.95),
+        "eps": None,
+        "weight_decay": 0.0,
+        "decay_all": False,
+        "optimizer_options": {"adamw_lr": adamw_lr, "ns_steps": 3, "renormalise": True, **(muon or {})},
+        "schedule": Linear(),
+        "warmup": "0.02dur",
+        "alternate_flips": True,
+        "plain_epochs": 2,
+        "algorithms": (
+            LabelSmoothing(smoothing=0.1),
+            ProgressiveDepth(),
+            ProgressiveResizing(initial_scale=0.5, delay_fraction=0.4, finetune_fraction=0.2, size_increment=8),
+            Whitening(),
+        ),
+    }
+    return replace(baseline, **shared | changes)
