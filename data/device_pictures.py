@@ -106,15 +106,16 @@ class DeviceDecoded(Source):
         source, size, indices = self.source, self.framing.size_for(request), request.indices.tolist()
         flips, draws = (column.tolist() for column in self.framing.choose(request)[:2])
         rows, content, others = np.zeros((len(indices), 6), np.int64), bytearray(1), []
+        min_area = self.framing.min_area_for(request)
         for row, index, draw, mirrored in zip(rows, indices, draws, flips, strict=True):
             image = encoded(source.pictures, index)
-            box = random_box(image.width, image.height, self.framing.min_area, draw)
+            box = random_box(image.width, image.height, min_area, draw)
             is_small = image.width * image.height <= LARGEST_PICTURE and max(box[2:]) <= LARGEST_SHRINKAGE * size
             if image.header and image.header.height_at and is_small:
                 row[:] = len(image.content), *box, mirrored
                 content += image.content
             else:
-                others.append(source.random_part(index, draw, mirrored, size))
+                others.append(source.random_part(index, draw, mirrored, size, min_area))
         return {
             "files": Files(torch.frombuffer(content, dtype=torch.uint8)[1:], rows),  # torch refuses an empty buffer
             "others": torch.from_numpy(np.array(others, np.uint8).reshape(-1, size, size, 3)),

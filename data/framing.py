@@ -12,6 +12,7 @@ from vivace.source import Request
 
 TRIES = 10  # at a random crop that fits
 DRAWS = 3 + 2 * TRIES  # flip, left, top, then an area and a ratio for each try
+PLAIN_AREA = 0.8
 
 
 class Choice(NamedTuple):
@@ -34,6 +35,7 @@ class Framing:
     shift: int = 4
     flip: bool = True
     alternate_flips: bool = False  # each picture is mirrored in every second epoch, and not at random
+    plain_epochs: int = 0  # these first epochs have no shift, and only large random parts
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # one value makes the pictures grey
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
@@ -41,12 +43,18 @@ class Framing:
     def size_for(self, request: Request) -> int:
         return (request.plan.size or self.train_size) if request.train else self.image_size
 
+    def min_area_for(self, request: Request) -> float:
+        return max(self.min_area, PLAIN_AREA) if request.epoch < self.plain_epochs else self.min_area
+
     def choose(self, request: Request) -> Choice:
         draws = request.uniform("crop", DRAWS if self.crop == "area" else 3)
         coins = draws[:, 0]
         if self.alternate_flips:
             coins = (request._replace(epoch=0).uniform("flip", 1)[:, 0] + request.epoch / 2) % 1
-        return Choice((coins < 0.5) & self.flip, draws[:, 1:], (draws[:, 1:3] * (2 * self.shift + 1)).astype(int))
+        moves = (draws[:, 1:3] * (2 * self.shift + 1)).astype(int)
+        if request.epoch < self.plain_epochs:
+            moves[:] = self.shift
+        return Choice((coins < 0.5) & self.flip, draws[:, 1:], moves)
 
 
 def random_box(width: int, height: int, min_area: float, draws: Sequence[float]) -> tuple[int, int, int, int]:

@@ -82,8 +82,10 @@ class Pictures(Source):
                 batch[mirrored] = channels_first(batch[mirrored]).flip(3).movedim(1, -1).numpy()
         else:
             flips, draws = (column.tolist() for column in framing.choose(request)[:2])
-            rows = list(zip(indices.tolist(), draws, flips, strict=True))
-            inputs = channels_first(self.each(lambda row: self.random_part(row[0], row[1], row[2], size), rows, size))
+            rows, area = list(zip(indices.tolist(), draws, flips, strict=True)), framing.min_area_for(request)
+            inputs = channels_first(
+                self.each(lambda row: self.random_part(row[0], row[1], row[2], size, area), rows, size)
+            )
         if request.algorithms:
             inputs = torch.stack([request.augment(*pair) for pair in zip(inputs, indices, strict=True)])
         return {"inputs": inputs, "targets": torch.from_numpy(self.targets[indices])}
@@ -147,21 +149,21 @@ class Pictures(Source):
         height, width = (side * shorter // least for side in picture.shape[1:])
         return centre(decode.resize(picture, height, width, self.framing.interpolation), size, size)
 
-    def random_part(self, index: int, draws: Sequence[float], mirrored: bool, size: int) -> np.ndarray:
+    def random_part(self, index: int, draws: Sequence[float], mirrored: bool, size: int, min_area: float) -> np.ndarray:
         if self.pictures.ndim == 1:
-            part = self.decoded_part(index, draws, size)
+            part = self.decoded_part(index, draws, size, min_area)
         else:
             pixels = self.pictures[index]
-            left, top, w, h = random_box(pixels.shape[1], pixels.shape[0], self.framing.min_area, draws)
+            left, top, w, h = random_box(pixels.shape[1], pixels.shape[0], min_area, draws)
             part = pixels[top : top + h, left : left + w]
         picture = decode.resized(part, size, size, self.framing.interpolation)
         return (picture.flip(3) if mirrored else picture).numpy()[0].transpose(1, 2, 0)
 
-    def decoded_part(self, index: int, draws: Sequence[float], size: int) -> np.ndarray:
+    def decoded_part(self, index: int, draws: Sequence[float], size: int, min_area: float) -> np.ndarray:
         """A random part, at the smallest scale that leaves it `size` pixels a side."""
         image = None if index in self.sizes else encoded(self.pictures, index)
         width, height = (image.width, image.height) if image else self.sizes[index]
-        left, top, w, h = random_box(width, height, self.framing.min_area, draws)
+        left, top, w, h = random_box(width, height, min_area, draws)
         shrink = decode.shrinkage(width, height, size / min(w, h))
         pixels = self.kept.get((index, shrink))
         if pixels is None:

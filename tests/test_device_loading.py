@@ -58,7 +58,7 @@ def largest_difference(source, asked, device, workers, monkeypatch):
 @pytest.mark.parametrize("make", [in_memory, on_disk])
 @pytest.mark.parametrize(("train", "size"), [(True, None), (True, 16), (False, None)])
 def test_a_split_on_the_device_gives_the_cpus_batches(device, make, train, size, monkeypatch):
-    source = make(replace(SHIFT, alternate_flips=bool(size)))
+    source = make(replace(SHIFT, alternate_flips=bool(size), plain_epochs=1))
     assert largest_difference(source, requests(train, size), device, 0, monkeypatch) <= (0.5 if size else 0)
     assert [type(placed) for placed in source.resident.values()] == [Resident]
 
@@ -70,7 +70,7 @@ def test_jpegs_decoded_on_the_device_give_the_cpus_batches(device, workers, inte
     monkeypatch.setattr(device_pictures, "DECODED_AT_ONCE", 4)
     decoded, decode = [], io.decode_jpeg
     monkeypatch.setattr(io, "decode_jpeg", lambda files, *how: (decode(files, *how), decoded.extend(files))[0])
-    source = on_disk(Framing(train_size=20, interpolation=interpolation))
+    source = on_disk(Framing(train_size=20, interpolation=interpolation, plain_epochs=1))
     assert largest_difference(source, requests(), device, workers, monkeypatch) < 3
     assert len(decoded) == 2 * 6  # all but the progressive, CMYK, turned and PNG ones
 

@@ -124,6 +124,15 @@ def test_shifting_reaches_every_offset_and_mirrors_half():
     assert pixels[:, 4, 5].min() == 100  # the data itself is not mirrored
 
 
+@pytest.mark.parametrize(("crop", "mild"), [("shift", {"shift": 0}), ("area", {"min_area": 0.8})])
+def test_plain_epochs_are_augmented_mildly_and_later_ones_as_usual(crop, mild):
+    path, usual = picture("photo.jpg"), {"train_size": 16, "crop": crop}
+    found = [fetch(path, Framing(**usual, plain_epochs=2), True, epoch) for epoch in range(4)]
+    for epoch, batch in enumerate(found):
+        assert torch.equal(batch, fetch(path, Framing(**usual, **mild), True, epoch)) == (epoch < 2)
+        assert torch.equal(batch, fetch(path, Framing(**usual), True, epoch)) == (epoch >= 2)
+
+
 def test_the_loader_delivers_the_planned_size_as_uint8():
     found = fetch(picture("photo.jpg"), Framing(), train=True, size=12)
     assert (found.shape, found.dtype) == ((3, 12, 12), torch.uint8)
