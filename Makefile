@@ -1,13 +1,15 @@
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --only-binary :all: --constraint constraints.txt
 PYTEST = $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+BARE = PYTHONPATH=$(CURDIR):$(CURDIR)/src:$(CURDIR)/.bench/site
 
-.PHONY: demo test test-real test-long test-mmdet lint peers
+.PHONY: demo test test-real test-long test-mmdet lint bench wheels bench-gpu peers
 
-demo: .venv/.base  ## Train ResNet-50 on handwritten digits: the baseline, then the sped-up recipe.
-	$(BIN)/python -m recipes.resnet50_imagenet baseline
-	$(BIN)/python -m recipes.resnet50_imagenet mild
+demo: .venv/.base  ## Race ResNet-50's baseline and fast recipes on handwritten digits, and write the report.
+	$(BIN)/vivace compare recipes.resnet50_imagenet:baseline "recipes.resnet50_imagenet:fast --duration 1ep" \
+		--duration 4ep --lengths 0.25 1 --out runs/demo
 
 test: .venv/.all  ## Needs no network and no data.
 	$(PYTEST) -m "not real and not long"
@@ -27,12 +29,34 @@ lint: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-peers:  ## Composer and Lightning, for benchmarks/. Composer pins an older torch, but runs on this one.
+bench: .venv/.all .venv-peers/.ready  ## Every CPU row, or ROWS="cifar gpt2". It resumes if stopped.
+	$(BIN)/python -m benchmarks.race $(ROWS)
+ifndef ROWS
+	$(BIN)/python -m benchmarks.ablate
+	$(BIN)/python -m benchmarks.limits
+	$(BIN)/python -m benchmarks.loading --photos $$($(BIN)/python -m benchmarks.sources imagenet-photos | tail -1) \
+		--text $$($(BIN)/python -m benchmarks.sources python-docs | tail -1)
+endif
+	$(BIN)/python -m benchmarks.publish
+
+wheels: .venv/.base  ## What bench-gpu needs on a machine that has torch and timm, and no network.
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) --dest .wheels \
+		--requirement benchmarks/offline.txt
+
+bench-gpu:  ## The GPU tests and rows, with this machine's own torch. Run `make wheels` first if it has no network.
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target .bench/site \
+		$(if $(wildcard .wheels),--no-index --find-links .wheels) --requirement benchmarks/offline.txt
+	-$(BARE) timeout 120 $(PYTHON) -m pytest -q -m gpu $$(grep -rl mark.gpu tests --include "*.py")
+	$(BARE) $(PYTHON) -m benchmarks.gpu
+
+peers: .venv-peers/.ready  ## Composer and Lightning, for benchmarks/.
+
+.venv-peers/.ready: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet --constraint constraints.txt --editable ".[all]" lightning
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt --editable . lightning
+	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
 	.venv-peers/bin/pip install --quiet --no-deps mosaicml==0.32.1
-	.venv-peers/bin/pip install --quiet torch_optimizer pytorch-ranger "coolname<3" tabulate py-cpuinfo \
-		importlib-metadata requests mosaicml-cli pyyaml tqdm
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -96,7 +96,7 @@ ROWS = {
         "--image-size 64 --width 16",
         "baseline",
         ("1.5ep", "6ep"),
-        rates(0.0002, 0.0006, 0.002),
+        rates(0.0002, 0.0006, 0.002, 0.006),
         {"fast": Entrant("3ep", 2)},
     ),
     "unet": Row(
@@ -106,7 +106,7 @@ ROWS = {
         "--width 16 --depth 4",
         "baseline",
         ("0.75ep", "3ep"),
-        rates(0.001, 0.004, 0.016),
+        rates(0.001, 0.004, 0.016, 0.05),
         {"fast": Entrant("1.2ep", 2)},
         ablation_seconds=10,
     ),
@@ -117,7 +117,7 @@ ROWS = {
         "--ignore-label 11 --pretrained timm/resnet18.a1_in1k --stride 16 --width 128 --resolution 96 128",
         "baseline",
         ("1.5ep", "6ep"),
-        rates(0.02, 0.06, 0.2),
+        rates(0.02, 0.06, 0.2, 0.6),
         {"fast": Entrant("2ep", 2)},
     ),
 }

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import urllib.request
 from collections.abc import Callable
@@ -105,3 +106,7 @@ def tuning_flags(name: str) -> list[str]:
         copy([Path(case.images[0]) for case in kept], own / "imagesTr")
         copy([Path(case.label) for case in kept], own / "labelsTr")
     return ["--data", str(own)]
+
+
+if __name__ == "__main__":
+    print(find(sys.argv[1]))

@@ -1,0 +1,83 @@
+"""How near training comes to this machine's limits: python -m benchmarks.limits [ROW...]
+
+arithmetic  FLOPs a second while ResNet-50 trains, over the best rate of a lone 3x3 convolution
+90, 94      the time for CIFAR-10 to reach that accuracy, with one seed and no test-time augmentation
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+import timeit
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+import vivace
+from benchmarks import running, sources
+from benchmarks.rows import ROWS
+from vivace import lookup, process
+from vivace.choices import autocast, best_precision
+from vivace.machine import find_machine
+
+# Runs are tried in this order until one reaches the accuracy.
+ATTEMPTS = {
+    "90": ("speedrun --duration 10ep", "speedrun --duration 16ep", "speedrun94 --duration 4ep"),
+    "94": ("speedrun94", "speedrun94 --duration 20ep"),
+}
+
+
+@torch.no_grad()
+def convolution_peak() -> float:
+    machine, rates = find_machine("cpu"), []
+    with process.tuned(machine.cores), autocast(machine.device, best_precision(machine)):
+        for channels, side in ((64, 56), (128, 28), (256, 14)):
+            x = torch.randn(32, channels, side, side).contiguous(memory_format=torch.channels_last)
+            filters = torch.randn(channels, channels, 3, 3).contiguous(memory_format=torch.channels_last)
+            seconds = min(timeit.repeat(lambda: F.conv2d(x, filters, padding=1), number=1, repeat=8))  # noqa: B023
+            rates.append(2 * 9 * channels * x.numel() / seconds)
+    return max(rates)
+
+
+def arithmetic() -> dict[str, Any]:
+    found: dict[str, Any] = {"peak_flops": convolution_peak()}
+    for name, data, batch, steps in (("resnet20_cifar10", "cifar10", 128, 24), ("resnet50_imagenet", "imagenette", 32, 4)):
+        recipe, ends = replace(lookup.find(name), duration=f"{steps}ba", batch_size=batch, lr=1e-3), []
+
+        class Timing(vivace.Callback):
+            def on_step(self, step: int, progress: float) -> None:
+                ends.append(time.perf_counter())  # noqa: B023
+                if progress == 1:
+                    raise InterruptedError  # before the final evaluation
+
+        with tempfile.TemporaryDirectory() as out:
+            trainer = vivace.Trainer(recipe, sources.find(data), callbacks=[Timing()], out=out, device="cpu", quiet=True)
+            try:
+                trainer.fit()
+            except InterruptedError:
+                with FlopCounterMode(display=False) as counter:
+                    trainer.model(torch.randn(2, 3, recipe.train_size, recipe.train_size)).sum().backward()
+        rate = counter.get_total_flops() / 2 * batch / statistics.median(b - a for a, b in zip(ends, ends[1:], strict=False))
+        found[name] = {"flops": rate, "share_of_peak": rate / found["peak_flops"]}
+    return found | {"hardware": find_machine("cpu").describe(), "versions": {"torch": torch.__version__}}
+
+
+def time_to(percent: str) -> dict[str, Any]:
+    runs = []
+    for words in ATTEMPTS[percent]:
+        out = sources.WORK / "limits" / running.folder_name(words)
+        result = running.train(ROWS["cifar"], words, ["--data", str(sources.find("cifar10"))], out)
+        assert result
+        runs.append({"command": words, "accuracy": running.quality(result), "seconds": result["train_seconds"]})
+        if 100 * runs[-1]["accuracy"] >= float(percent):
+            break
+    return {"runs": runs, **running.about(out)}
+
+
+if __name__ == "__main__":
+    for row in sys.argv[1:] or ("arithmetic", *ATTEMPTS):
+        running.save("limits", row, found := arithmetic() if row == "arithmetic" else time_to(row))
+        print(row, found)

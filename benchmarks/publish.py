@@ -1,0 +1,99 @@
+"""Make the race's tables and plot from the results: python -m benchmarks.publish
+
+Each table replaces what stands between <!-- NAME --> and <!-- /NAME --> in a page.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+from benchmarks.rows import ROWS
+from benchmarks.running import saved
+from benchmarks.sources import ROOT
+from model_cards.pages import code, table
+from vivace.comparing import plots
+
+PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", *sorted((ROOT / "model_cards").glob("*.md"))]
+PLOT = ROOT / "docs" / "race.svg"
+BLOCK = re.compile(r"^(<!-- (race|rivals|ablation \w+) -->\n).*?^(<!-- /\2 -->)$", re.MULTILINE | re.DOTALL)
+
+
+def races() -> Iterator[tuple[str, dict[str, Any]]]:
+    return ((name, summary) for name in ROWS if (summary := saved("race", name)))
+
+
+def ratio_at(point: dict[str, Any], curve: list[dict[str, Any]]) -> str:
+    if point["speedup"]:
+        ratio = f"{point['speedup']:.1f}x"
+    else:
+        # Our shortest run may be past that score already, which gives a bound.
+        ratio = f"over {point['seconds'][0] / curve[0]['seconds']:.1f}x" if point["reached"] else "not reached"
+    return f"**{ratio}** to {point['quality']:.3f}"
+
+
+def race_table() -> str:
+    rows = []
+    for name, summary in races():
+        rival, *ours = summary["sides"]
+        for side, match in zip(ours, summary["comparisons"], strict=True):
+            short, *_, long = [ratio_at(point, side["curve"]) for point in match["at_each_length"]] * 2
+            interval = "{:.1f}x to {:.1f}x".format(*match["interval"]) if match["interval"] else "none"
+            about = [ROWS[name].title, rival["name"], code(side["name"]), summary["metric"]]
+            rows.append([*about, short, long, f"{interval} ({match['seeds']})"])
+    head = ["Work", "Rival", "Ours", "Score", "Rival's short run", "Rival's long run", "95% interval (seeds)"]
+    missing = [row.title for name, row in ROWS.items() if not saved("race", name)]
+    return table(head, rows) + (f"\n\nNot raced yet: {'; '.join(missing)}." if missing else "")
+
+
+def rivals_table() -> str:
+    rows = []
+    for name, row in ROWS.items():
+        if found := saved("search", name):
+            marks = {trial: "**" * (trial == found["best"]) for trial in found["scores"]}
+            trials = [f"{code(trial)} {marks[trial]}{shown(score)}{marks[trial]}" for trial, score in found["scores"].items()]
+            rows.append([code(name), code(found["rival"]), ", ".join(row.lengths), "<br>".join(trials)])
+    return table(["Row", "Rival", "Lengths", "Trials and their scores"], rows)
+
+
+def shown(score: float | None) -> str:
+    return "diverged" if score is None else f"{score:.3f}"
+
+
+def ablation_table(name: str) -> str:
+    if not (found := saved("ablation", name)):
+        return f"The ablation has not been run: `python -m benchmarks.ablate {name}`."
+    rows = [[code(change) if change else "`fast`", shown(score)] for change, score in found["scores"].items()]
+    method = (
+        f"{ROWS[name].title}. Each version trained for {found['seconds']} s on {found['hardware']['cores']} CPU cores "
+        f"with one seed, and was scored on part of the training data: `python -m benchmarks.ablate {name}`."
+    )
+    return f"{method}\n\n{table(['Version', found['metric']], rows)}"
+
+
+def fresh(page: Path) -> str:
+    def filled(match: re.Match[str]) -> str:
+        kind, _, name = match[2].partition(" ")
+        text = ablation_table(name) if name else {"race": race_table, "rivals": rivals_table}[kind]()
+        return f"{match[1]}{text}\n{match[3]}"
+
+    return BLOCK.sub(filled, page.read_text(encoding="utf-8"))
+
+
+def draw() -> None:
+    found = list(races())[:4]
+    with mpl.rc_context(plots.STYLE | {"svg.fonttype": "path", "font.size": 10}):
+        figure = Figure((9, 3.2 * -(-len(found) // 2)), layout="constrained")
+        for index, (name, summary) in enumerate(found, start=1):
+            axes = figure.add_subplot(-(-len(found) // 2), 2, index, title=ROWS[name].title)
+            plots.draw_curves(axes, summary, names=True)
+        figure.savefig(PLOT, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(fresh(page), encoding="utf-8")
+    draw()
