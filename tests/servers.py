@@ -106,7 +106,7 @@ def sftp_server():
         subprocess.run([PROGRAMS / "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
     (folder / ".ssh/known_hosts").write_text(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
     if os.geteuid() == 0:  # as root, sshd would need an account and a folder of its own on the system
-        server.user = "nobody"
+        server.user = "daemon"
         for path in (folder, *folder.rglob("*")):
             shutil.chown(path, server.user)
     yield server

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
 from toys import Crash, Scale, TokenLoss, fit_scale, log_rows, plain_sgd, same_weights, saved_weights, tokens
@@ -16,6 +15,7 @@ import vivace
 from models import weights
 from vivace import checkpoint, files, meter
 from vivace.run_folder import RunFolder
+from vivace.staging import Stage
 from vivace.tasks import Classification
 
 
@@ -161,15 +161,15 @@ def resumed_steps(recipe):
 
 
 def test_a_full_disk_is_one_message_and_loses_nothing(monkeypatch):
-    def fills_up(tensors, path, metadata):
+    def fills_up(stage, path, flags):
         if "step-00000004" in str(path):
             Path(path).write_bytes(b"half")
             raise OSError(errno.ENOSPC, "No space left on device")
-        save_file(tensors, path, metadata)
+        pour(stage, path, flags)
 
-    recipe, save_file = plain_sgd(duration="6ba"), safetensors.torch.save_file
+    recipe, pour = plain_sgd(duration="6ba"), Stage.pour
     with monkeypatch.context() as patch, pytest.raises(vivace.VivaceError, match=r"No space left.*Free some disk"):
-        patch.setattr(safetensors.torch, "save_file", fills_up)
+        patch.setattr(Stage, "pour", fills_up)
         fit_scale(tokens([1]), recipe, out="run", checkpoint_every="2ba", keep_checkpoints=1)
     assert sorted(os.listdir("run/checkpoints")) == ["best.safetensors", "step-00000002.safetensors"]
     assert resumed_steps(recipe) == [3, 4, 5, 6]

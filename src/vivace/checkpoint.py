@@ -20,6 +20,7 @@ from vivace import files, shards
 from vivace.errors import VivaceError, check
 from vivace.machine import Machine
 from vivace.run_folder import RunFolder
+from vivace.staging import Stage
 
 Keys = tuple[Any, ...]
 # Which rows this process wants of the tensor with these keys and this shape: a slice, ... for all, or None.
@@ -38,39 +39,26 @@ class Own(dict[str, Any]):
     """Tensors that no other process has."""
 
 
-@dataclass
-class Snapshot:
-    """A copy in host memory of what one process saves, which training can no longer change."""
+def snapshot(
+    stage: Stage, state: Mapping[str, Any], layout: str | None = None, common: bool = True, parts: bool = True
+) -> None:
+    """Copy what this process saves to the stage, where training can no longer change it.
 
-    tensors: dict[str, Tensor]
-    starts: dict[str, int]
-    outline: Any
-
-    def write(self, path: Path, layout: str | None = None) -> None:
-        """In a folder, `layout` is "rows" where the files make one state together, and "copies" where each is one."""
-        offsets = {
-            name: {"saved_offsets": [self.starts.get(name, 0), *[0] * tensor.ndim][: tensor.ndim]}
-            for name, tensor in self.tensors.items()
-        }
-        extra = {"DCP_SHARDING_INFO": json.dumps(offsets)} if layout == "rows" else {}
-        files.write_tensors(path, self.tensors, {"state": self.outline} | ({"layout": layout} if layout else {}), extra)
-
-
-def snapshot(state: Mapping[str, Any], common: bool = True, parts: bool = True) -> Snapshot:
-    """With `common` it takes the tensors that all processes have, and with `parts` those that are this one's."""
-    taken, devices = Snapshot({}, {}, None), set()
+    In a folder, `layout` is "rows" where the files make one state together, and "copies" where each is a whole one.
+    With `common` it takes the tensors that all processes have, and with `parts` those that are this one's.
+    """
+    tensors: dict[str, Tensor] = {}
+    starts: dict[str, int] = {}
 
     def outline(value: Any, name: str, keep: bool) -> Any:
         if shards.is_sharded(value):
             value = Part(shards.local(value), shards.rows(value).start)
         if isinstance(value, Part):
-            taken.starts[name] = value.start
+            starts[name] = value.start
             value, keep = value.tensor, parts and (value.start == 0 or len(value.tensor) > 0)
         if isinstance(value, Tensor):
             if keep:
-                copy = torch.empty(value.shape, dtype=value.dtype, pin_memory=value.is_cuda)
-                taken.tensors[name] = copy.copy_(value.detach(), non_blocking=value.is_cuda)
-                devices.add(value.device.type)
+                tensors[name] = value
             return {"tensor": name}
         if isinstance(value, Mapping):
             keep = parts if isinstance(value, Own) else keep
@@ -84,14 +72,18 @@ def snapshot(state: Mapping[str, Any], common: bool = True, parts: bool = True) 
         )
         return value
 
-    taken.outline = outline(state, "", common)
-    if "cuda" in devices:
-        torch.cuda.synchronize()
-    return taken
+    header = files.header({"state": outline(state, "", common)} | ({"layout": layout} if layout else {}))
+    if layout == "rows":
+        offsets = {name: [starts.get(name, 0), *[0] * value.ndim][: value.ndim] for name, value in tensors.items()}
+        header["DCP_SHARDING_INFO"] = json.dumps({name: {"saved_offsets": each} for name, each in offsets.items()})
+    stage.fill(tensors, header)
 
 
 def save(path: Path, state: Mapping[str, Any]) -> None:
-    snapshot(state).write(path)
+    """One file with all that this process has, at once."""
+    stage = Stage()
+    snapshot(stage, state)
+    stage.write(path)
 
 
 def merged(outlines: list[Any]) -> Any:

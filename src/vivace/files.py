@@ -71,9 +71,11 @@ def parse_json(text: bytes, path: Path | str) -> dict[str, Any]:
     return versioned(content, path)
 
 
-def write_tensors(
-    path: Path, tensors: Mapping[str, "Tensor"], details: Mapping[str, Any], header: Mapping[str, str] | None = None
-) -> None:
+def header(details: Mapping[str, Any]) -> dict[str, str]:
+    return {"format": "pt", "vivace": json.dumps({"format": FORMAT, **details})}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], details: Mapping[str, Any]) -> None:
     from safetensors.torch import save_file
 
     packed, seen = {}, set()
@@ -86,9 +88,7 @@ def write_tensors(
     with replacing(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode
-        save_file(
-            packed, draft, {"format": "pt", "vivace": json.dumps({"format": FORMAT, **details}), **(header or {})}
-        )
+        save_file(packed, draft, header(details))
         draft.chmod(mode)  # safetensors makes its files private, whatever the umask
 
 

@@ -28,8 +28,7 @@ def save_and_reload(stepper: Stepper) -> int:
     machine, sharded = stepper.machine, stepper.team.sharded
     with tempfile.TemporaryDirectory(prefix="vivace-check-") as folder:
         path = Path(folder, "checkpoint.safetensors")
-        copy = checkpoint.snapshot(stepper.state_dict(), common=machine.rank == 0 or not sharded)
-        copy.write(path)
+        checkpoint.save(path, stepper.state_dict())
         if sharded:
             files.read_tensors(path)
         else:

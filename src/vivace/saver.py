@@ -11,6 +11,7 @@ from vivace import checkpoint, files, shards
 from vivace.machine import Machine
 from vivace.parallel.team import Team
 from vivace.run_folder import RunFolder
+from vivace.staging import Stage
 from vivace.storage import Unreachable
 
 
@@ -26,6 +27,7 @@ class Saver:
         self.in_first_copy = not meshes or not any(meshes[0].get_coordinate()[:-1])
         # Two threads, so that a store which is away cannot keep a checkpoint off the local disk.
         self.writer, self.sender = ThreadPoolExecutor(1, "write"), ThreadPoolExecutor(1, "send")
+        self.stage = Stage()
         self.writing: Future[None] | None = None
         self.sending: list[Future[None]] = []
 
@@ -36,17 +38,18 @@ class Saver:
             return
         if self.writing:
             self.writing.result()
-        copy = checkpoint.snapshot(state, machine.rank == 0 or self.layout == "copies", self.in_first_copy)
+        common = machine.rank == 0 or self.layout == "copies"
+        checkpoint.snapshot(self.stage, state, self.layout, common, self.in_first_copy)
         path = self.folder.shard(step, self.start, machine.rank, machine.world) if self.layout else None
         path = path or self.folder.checkpoint(step)
-        self.writing = self.writer.submit(self.write, copy, path, step)
+        self.writing = self.writer.submit(self.write, path, step)
         if self.folder.is_remote:
             self.sending.append(self.sender.submit(self.send, self.writing, path, step, last))
 
-    def write(self, copy: checkpoint.Snapshot, path: Path, step: int) -> None:
+    def write(self, path: Path, step: int) -> None:
         with files.writing(path):
             self.folder.checkpoints.mkdir(parents=self.folder.is_remote, exist_ok=True)
-        copy.write(path, self.layout)
+        self.stage.write(path)
         if not self.folder.is_remote:
             self.folder.rotate(step, self.keep)
 
@@ -78,3 +81,4 @@ class Saver:
         """Even after a failure, the checkpoint that is under way is finished."""
         self.writer.shutdown()
         self.sender.shutdown()
+        self.stage = Stage()

@@ -97,7 +97,7 @@ class Store:
             fsspec = require("fsspec", "http")
             if self.scheme in LIBRARIES:
                 require(*LIBRARIES[self.scheme])
-            options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
+            options: dict[str, Any] = {"skip_instance_cache": True}
             url = self.private
             if self.scheme in SSH:
                 # By default the library trusts any host. An empty tuple makes it read ~/.ssh/known_hosts.
@@ -105,6 +105,8 @@ class Store:
                 options |= safe | fsspec.config.conf.get(self.scheme, {})
                 options |= {"password": unquote(self.password)} if self.password else {}
                 url = redact(url)
+            elif self.scheme in OBJECT_STORES:
+                options["use_listings_cache"] = False  # other processes write there too
             elif self.scheme in WEB:
                 timeout = require("aiohttp", "http").ClientTimeout(sock_connect=30, sock_read=60)
                 options["client_kwargs"] = {"timeout": timeout, "trust_env": True}

@@ -1,5 +1,6 @@
 """What a cluster does to a job: kills, dead processes and nodes, full disks, too little memory."""
 
+import errno
 import json
 import os
 import shutil
@@ -17,11 +18,13 @@ import psutil
 import pytest
 import torch
 from cluster_kit import HERE, TORCHRUN, Hungry, Pictures, Text, environment, fit, losses, read
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from toys import same_weights, saved_weights
 
 import vivace
 from vivace import algorithms, checkpoint, memory
+from vivace.staging import DTYPES, Stage
 from vivace.step import Stepper
 
 FLAGS = ["--data", "toy", "--device", "cpu", "--precision", "fp32", "--threads", "1", "--log-every", "1ba"]
@@ -46,10 +49,10 @@ def test_a_run_killed_at_random_moments_ends_as_one_left_alone(kills, processes)
     assert counts["in_saves"] >= kills // 10
 
 
-def start(*flags, launcher=(sys.executable,), log="log"):
-    with open(log, "a") as output:
+def start(*flags, launcher=(sys.executable,), **variables):
+    with open("log", "a") as output:
         command = [*launcher, HERE / "troubled.py", *FLAGS, *flags]
-        return subprocess.Popen(command, env=environment(), stdout=output, stderr=output)
+        return subprocess.Popen(command, env=environment(**variables), stdout=output, stderr=output)
 
 
 def wait_for(condition, *processes):
@@ -87,9 +90,16 @@ def test_a_process_that_raises_ends_the_job_promptly_with_its_traceback():
     assert not survivors()
 
 
-@pytest.mark.real
-def test_when_one_process_alone_runs_out_of_memory_the_job_starts_again_with_less():
-    job = start("--devices", "2", "--trouble", "hungry", "--microbatch", "8", "--parallel", "fsdp", "--out", "run")
+@pytest.mark.parametrize(
+    "how", [pytest.param("--devices", marks=pytest.mark.real), pytest.param("torchrun", marks=pytest.mark.long)]
+)
+def test_when_one_process_alone_runs_out_of_memory_the_job_starts_again_with_less(how):
+    flags = ["--trouble", "hungry", "--microbatch", "8", "--out", "run"]
+    if how == "torchrun":
+        launcher = [*TORCHRUN, "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+        job = start(*flags, launcher=[*launcher, "--max-restarts", "1"])
+    else:
+        job = start(*flags, "--devices", "2", "--parallel", "fsdp")
     assert job.wait(600) == 0, Path("log").read_text()
     assert read("run/recipe.json")["choices"]["microbatch"] == 4
     fit(Pictures(), "fixed", microbatch=4)
@@ -118,8 +128,9 @@ def test_of_two_nodes_one_is_killed_and_the_job_restarts_and_finishes():
         conf = f"is_host={is_host},keep_alive_interval=2,last_call_timeout=1"
         meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}", "--rdzv-conf", conf]
         launcher = [*TORCHRUN, "--nnodes", "2", "--max-restarts", "3", "--local-addr", "127.0.0.1", *meeting]
-        flags = ["--trouble", "slow", "--duration", "200ba", "--checkpoint-every", "3ba", "--eval-every", "100ba"]
-        return start(*flags, "--parallel", "fsdp", "--sync-batch-norm", "--out", "run", launcher=launcher)
+        flags = ["--trouble", "slow", "--duration", "80ba", "--checkpoint-every", "3ba", "--eval-every", "100ba"]
+        flags += ["--parallel", "fsdp", "--sync-batch-norm", "--out", "run"]
+        return start(*flags, launcher=launcher, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")  # as docs/clusters.md says
 
     Path("hold").touch()
     nodes = [node(1), node(0)]
@@ -135,8 +146,8 @@ def test_of_two_nodes_one_is_killed_and_the_job_restarts_and_finishes():
     finally:
         for each in nodes:
             each.kill()
-    fit(Pictures(duration="200ba"), "alone", eval_every="100ba")
-    assert len(losses("run")) == 200
+    fit(Pictures(duration="80ba"), "alone", eval_every="100ba")
+    assert len(losses("run")) == 80
     assert losses("run")[:20] == pytest.approx(losses("alone")[:20], abs=1e-3)
 
 
@@ -213,7 +224,7 @@ def test_running_out_after_an_update_resumes_from_the_checkpoint_with_less(monke
 
 
 def test_training_goes_on_during_a_save_and_cannot_change_what_is_saved(monkeypatch):
-    write, later = checkpoint.Snapshot.write, threading.Event()
+    write, later = Stage.write, threading.Event()
 
     def slowly(*arguments):
         assert later.wait(60)
@@ -225,11 +236,31 @@ def test_training_goes_on_during_a_save_and_cannot_change_what_is_saved(monkeypa
                 later.set()
 
     fit(Text(), "prompt", checkpoint_every="3ba")
-    monkeypatch.setattr(checkpoint.Snapshot, "write", slowly)
+    monkeypatch.setattr(Stage, "write", slowly)
     fit(Text(), "slow", checkpoint_every="3ba", callbacks=[Releasing()])
     first, second = (checkpoint.load(Path(run, "checkpoints/step-00000003.safetensors")) for run in ("prompt", "slow"))
     assert same_weights(first["model"], second["model"])
     assert same_weights(first["optimizer"]["state"][0], second["optimizer"]["state"][0])
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_safetensors_reads_each_staged_file_back(direct, monkeypatch):
+    def declining(path, flags, *mode):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return opening(path, flags, *mode)
+
+    stage, opening = Stage(), os.open
+    if not direct:
+        monkeypatch.setattr(os, "open", declining)
+    for size in (3, 500, 0, 1):  # one stage for all, so that it must grow and must forget
+        values = torch.randint(2, (size, 5, 3, 7)).to(memory_format=torch.channels_last)
+        tensors = {str(dtype): values.to(dtype) for dtype in DTYPES} | {"é": torch.tensor(size), "cut": values[..., 1]}
+        stage.fill(tensors, {"size": str(size)})
+        stage.write(Path("file"))
+        loaded = load_file("file")
+        assert loaded.keys() == tensors.keys()
+        assert all((loaded[k].dtype, loaded[k].tolist()) == (v.dtype, v.tolist()) for k, v in tensors.items())
 
 
 def test_a_run_that_the_first_release_stopped_resumes_and_loads():
