@@ -27,7 +27,7 @@ from torch import Tensor
 
 from models import gpt2
 
-PERIOD, SAVES = 7, 2
+PERIOD, SAVES = 9, 5
 STEPS = PERIOD * (SAVES + 1)
 ROWS = torch.randint(50_000, (2 * STEPS, 9))
 calls: list[float] = []
@@ -119,7 +119,10 @@ def main() -> None:
     result: dict[str, Any] = {}
     for side, python in {"vivace": sys.executable, "composer": given.peer_python}.items():
         result[side] = json.loads(subprocess.check_output([python, __file__, "--side", side]).splitlines()[-1])
-    result["ratio"] = round(sum(result["vivace"]["stall_seconds"]) / sum(result["composer"]["stall_seconds"]), 3)
+    for name in ("stall_seconds", "of_that_in_the_saving_step"):
+        ours, theirs = result["vivace"][name], result["composer"][name]
+        result[f"ratio_of_{name}"] = {"sums": round(sum(ours) / sum(theirs), 3)}
+        result[f"ratio_of_{name}"]["medians"] = round(statistics.median(ours) / statistics.median(theirs), 3)
     result |= {"torch": version("torch"), "hardware": find_machine("cpu").describe()}
     print(json.dumps(result, indent=1))
     (Path(__file__).parent / "results" / "checkpoint_stall.json").write_text(json.dumps(result, indent=1) + "\n")
