@@ -1,5 +1,6 @@
 """Many small runs in one torchrun launch. test_parallel.py reads what they leave behind."""
 
+import importlib
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ from torch.utils.data import TensorDataset
 from toys import TokenLoss, fit_scale, plain_sgd, tokens
 
 import vivace
-from vivace import algorithms, optim, shards
+from vivace import algorithms, lookup, optim, shards
 from vivace.machine import find_machine
 from vivace.optim.build import UNSUITED, arguments, optimizer_class
 from vivace.step import Stepper
@@ -188,6 +189,23 @@ def algorithms_together():
 def algorithms_alone():
     clipping = [algorithms.GradientClipping(kind=kind, threshold=0.01) for kind in ("value", "adaptive")]
     every_algorithm([[algorithm] for algorithm in (*algorithm_kit.ACTIVE.values(), *clipping)])
+
+
+def every_recipe():
+    """Two steps of each variant's smoke run, in the least memory."""
+
+    class Brief(vivace.Callback):
+        def on_step(self, step, progress):
+            return step == 2
+
+    outcomes, how = {}, {"smoke": True, "quiet": True, "device": "cpu", "precision": "fp32", "meta_init": True}
+    for module in map(importlib.import_module, lookup.zoo()):
+        for variant, make in lookup.variants(module).items():
+            name = f"{module.__name__}:{variant}"
+            has_blocks = not name.startswith(("recipes.char_rnn", "recipes.convnet"))
+            trainer = vivace.Trainer(make(), callbacks=[Brief()], activation_checkpointing=has_blocks, **FSDP, **how)
+            outcomes[name] = trainer.fit()["steps"]
+    note("recipes", outcomes)
 
 
 def teachers():

@@ -196,6 +196,12 @@ def test_each_algorithm_does_on_shards_what_it_does_under_ddp():
     assert assert_each_matches_ddp_or_is_refused(Path(), 2e-5) > 0.8 * len(algorithm_kit.ACTIVE)
 
 
+@pytest.mark.long
+def test_every_recipe_trains_on_shards():
+    torchrun(2, "parallel_runs.py", "every_recipe")
+    assert set(read("recipes-0.json").values()) == {2}
+
+
 def test_torchs_own_loader_reads_the_shards(runs):
     (folder,) = (runs[3] / "text-fsdp/checkpoints").glob("step-*")
     final = saved_weights(runs[3] / "text-fsdp")

@@ -107,8 +107,10 @@ def shard(model: nn.Module, recipe: Recipe, task: Task, source: Source, machine:
         fully_shard(unit, **how)
         if skippers:
             unit.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-    # Linear layers return views. Only writing into one would harm, and no task writes into a network's outputs.
-    warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({type(model).__name__}\) returned a view")
+    # Only writing into such a view would harm. No task writes into a network's outputs, and what a skipped block
+    # returns is its input, with no weights behind it to gather.
+    harmless = ".*" if skippers else type(model).__name__
+    warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({harmless}\) returned a view")
     try:
         probe = Probe(model, task, source, machine)
         _ = probe.sample_flops  # now, since every process must join in the pass that counts them
