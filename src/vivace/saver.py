@@ -27,7 +27,7 @@ class Saver:
         self.in_first_copy = not meshes or not any(meshes[0].get_coordinate()[:-1])
         # Two threads, so that a store which is away cannot keep a checkpoint off the local disk.
         self.writer, self.sender = ThreadPoolExecutor(1, "write"), ThreadPoolExecutor(1, "send")
-        self.stage = Stage()
+        self.stage, self.step = Stage(), -1
         self.writing: Future[None] | None = None
         self.sending: list[Future[None]] = []
 
@@ -38,6 +38,9 @@ class Saver:
             return
         if self.writing:
             self.writing.result()
+        if step == self.step and self.sending:  # its file is about to be written again
+            self.sending[-1].result()
+        self.step = step
         common = machine.rank == 0 or self.layout == "copies"
         checkpoint.snapshot(self.stage, state, self.layout, common, self.in_first_copy)
         path = self.folder.shard(step, self.start, machine.rank, machine.world) if self.layout else None

@@ -68,6 +68,18 @@ class Ids(TokenLoss):
         return super().loss(outputs, batch)
 
 
+def on_gpus():
+    torch.backends.cudnn.allow_tf32 = False
+    for parallel in ("ddp", "fsdp"):
+        how = {"parallel": parallel, "device": "cuda"}
+        fit(Text(), f"text-{parallel}", microbatch=2, **how)
+        fit(Pictures(), f"synced-{parallel}", sync_batch_norm=True, **how)
+        fit_until(3, AVERAGED, f"whole-{parallel}", **how)
+        fit(AVERAGED, f"whole-{parallel}", **how)
+    lean = {"activation_checkpointing": True, "cpu_offload": True, "meta_init": True}
+    fit(AVERAGED, "whole-lean", device="cuda", **FSDP, **lean)
+
+
 def handovers():
     """Runs that another number of processes began, and runs that another will finish."""
     world = dist.get_world_size()
@@ -214,6 +226,6 @@ def teachers():
 
 
 if __name__ == "__main__":
-    find_machine("cpu")
+    find_machine("cuda" if "on_gpus" in sys.argv else "cpu")
     for part in sys.argv[1:]:
         globals()[part]()

@@ -2,6 +2,8 @@
 
 import pickle
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import parallel_runs
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from cluster_kit import Pictures, Text, fit, fit_until, losses, read, torchrun
+from cluster_kit import Pictures, Text, environment, fit, fit_until, losses, read, torchrun
 from parallel_runs import AVERAGED, PLAIN, Ids
 from toys import fit_scale, plain_sgd, same_weights, saved_weights, tokens
 
@@ -200,6 +202,25 @@ def test_each_algorithm_does_on_shards_what_it_does_under_ddp():
 def test_every_recipe_trains_on_shards():
     torchrun(2, "parallel_runs.py", "every_recipe")
     assert set(read("recipes-0.json").values()) == {2}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("world", [1, 2])
+def test_gpus_with_nccl_train_as_one_cpu_does(runs, world):
+    if torch.cuda.device_count() < world:
+        pytest.skip(f"needs {world} CUDA devices")
+    torchrun(world, "parallel_runs.py", "on_gpus")
+    folders = list(Path().glob("*-*"))
+    assert len(folders) == 7
+    for folder in folders:
+        assert_alike(folder, runs.root / folder.name.partition("-")[0], 5e-3)
+
+
+@pytest.mark.long
+def test_one_process_can_offload_too(runs):
+    script = "from cluster_kit import *; fit(Text(), 'run', parallel='fsdp', cpu_offload=True)"
+    subprocess.run([sys.executable, "-c", script], env=environment(), check=True)  # it would leave a group behind
+    assert_alike("run", runs.root / "text")
 
 
 def test_torchs_own_loader_reads_the_shards(runs):

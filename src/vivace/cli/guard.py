@@ -21,7 +21,8 @@ def leave(message: object, status: int) -> NoReturn:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Where all have the same to say, the first one says it, and torchrun then ends the rest.
-            time.sleep(5)
+            message = "" if status > 128 else message  # a signal stops them all
+            time.sleep(5 if message else 1)
         signal.alarm(10)  # NCCL can wait for ever for the others to leave too
     if str(message):
         print(printable(redact(str(message))), file=sys.stderr, flush=True)
