@@ -154,6 +154,11 @@ class MaskServer(Server):
     def feed(self, batch: Batch) -> Feed:
         return {"pixel_values": batch["inputs"]}
 
+    def agreement(self, expected: Sequence[Tensor], found: Sequence[Tensor]) -> Tensor:
+        # Without the pixels that both give to the largest class, which would hide the loss of a small one.
+        a, b = (outputs[0].max(1).indices.flatten() for outputs in (expected, found))
+        return (a == b)[(a != b) | (a != a.bincount().argmax())]
+
     def preprocessing(self) -> dict[str, Any]:
         mean, std = ([round(value / 255, 4) for value in part.flatten().tolist()] for part in (MEAN, STD))
         return {

@@ -77,8 +77,10 @@ def export(
         recipe: The file with your own recipe.
         weights: The weights at the run's end, or those of its best validation.
     """
+    from rich.filesize import decimal
+
     from vivace.serving import card, exporting
 
     done = exporting.export(run, out, format, int8=int8, data=data, recipe=recipe, weights=weights)
-    lines = [f"  {path}  ({path.stat().st_size / 1e6:,.2f} MB)" for path in done["files"]]
+    lines = [f"  {path}  ({decimal(path.stat().st_size)})" for path in done["files"]]
     print(printable("\n".join([f"Exported as {done['format']}. {card.describe_check(done['check'])}", *lines])))
