@@ -108,6 +108,24 @@ def test_a_torch_export_takes_any_batch_and_has_no_batch_norm(name):
     run_card(Path("deep/er/net.pt2.md"))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("detector", ["fcos", "fasterrcnn", "retinanet"])
+@torch.no_grad()
+def test_each_kind_of_detector_exports_both_ways(detector):
+    with torch.enable_grad():
+        run = smoke_run("detection_coco", "--detector", f"{detector}_resnet18_fpn", "--lr", "1e-4")
+    model = vivace.load(run)
+    vivace.export(run, "net.onnx")
+    same_boxes(model, onnxruntime.InferenceSession("net.onnx"), 2)
+    vivace.export(run, "out", "torch")
+    pictures = torch.rand(4, 3, 64, 64)
+    _, scores, labels = torch.export.load("out/model.pt2").module()(pictures, torch.tensor(0.0))
+    (expected,) = model([pictures[3]])
+    torch.testing.assert_close(scores[3][labels[3] >= 0], expected["scores"][expected["labels"] > 0], atol=1e-4, rtol=0)
+    picture("out/photo.jpg", 1)
+    run_card(Path("out/README.md"))
+
+
 class Tangled(nn.Module):
     """Only the first pair may be folded: the others share an output, a convolution or a BatchNorm."""
 
@@ -229,7 +247,6 @@ def test_exports_load_where_vivace_cannot_be_imported():
         ("resnet20_cifar10:baseline", "timm", "timm has no network like resnet20"),
         ("char_rnn_shakespeare", "transformers", "transformers has no network"),
         (CONVNET, "transformers", "transformers has no network"),
-        ("detection_coco", "torch", "Use --format onnx"),
     ],
 )
 def test_a_network_that_the_library_lacks_is_refused_by_name(name, format, words, capsys):

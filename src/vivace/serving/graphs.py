@@ -29,7 +29,7 @@ def hushed() -> Iterator[None]:
 
 
 def trace(model: nn.Module, feed: Mapping[str, Tensor], axes: Mapping[int, str]) -> torch.export.ExportedProgram:
-    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _ in feed)
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) if value.ndim else None for value in feed.values())
     # By default an LSTM or GRU is unrolled, which fixes the length, and torch remembers that from an earlier export.
     for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
         operator._dispatch_cache.clear()

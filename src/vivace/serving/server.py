@@ -96,6 +96,10 @@ class Server:
         """The axes of each argument that may have any size."""
         return {0: "batch"}
 
+    def for_format(self, format: str) -> Server:
+        """The server to export with, where one format needs other inputs than the rest."""
+        return self
+
     def exported(self, model: nn.Module) -> nn.Module:
         """The network with the arguments and outputs that an export has."""
         return model

@@ -1,0 +1,124 @@
+"""A detector as ONNX and as a torch.export program.
+
+torchvision's detectors take a list of pictures, and their shapes depend on the data. So the graph of one picture is
+exported, with its boxes padded to a fixed number, and a loop within the file runs it for each picture of a batch.
+"""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch._higher_order_ops.map import map_impl
+from torchvision import ops
+
+from vivace.errors import require
+from vivace.serving import graphs
+from vivace.serving.server import Feed
+
+# `min_score` may be left out. `one` stands for the graph of one picture, which reads `least` from this one.
+LOOP = """
+<ir_version: 8, opset_import: ["": 17]>
+detector (float[batch, 3, height, width] pixel_values, optional(float) min_score)
+    => (float[batch, {most}, 4] boxes, float[batch, {most}] scores, int64[batch, {most}] labels) {{
+    is_given = OptionalHasElement(min_score)
+    least = If(is_given) <
+        then_branch = asked () => (float a) {{ a = OptionalGetElement(min_score) }},
+        else_branch = usual () => (float b) {{ b = Constant <value_float: float = {least}> () }}
+    >
+    boxes, scores, labels = Scan(pixel_values) <num_scan_inputs = 1, body = one () => () {{}}>
+}}
+"""
+
+
+def without_background(found: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """One-stage detectors have an output for label 0 too."""
+    return {name: value[found["labels"] > 0] for name, value in found.items()}
+
+
+class Padded(nn.Module):
+    """A detector on a batch of one size. Rows beyond a picture's boxes have the label -1 and the score 0."""
+
+    def __init__(self, detector: Any) -> None:
+        super().__init__()
+        self.detector, self.training = detector, False
+        self.most, self.least = self.head().detections_per_img, self.head().score_thresh
+
+    def head(self) -> Any:
+        return getattr(self.detector, "roi_heads", self.detector)
+
+    def one(self, picture: Tensor, least: Tensor | float) -> tuple[Tensor, ...]:
+        self.head().score_thresh = least
+        (found,) = self.detector([picture])
+        self.head().score_thresh = self.least
+        found = without_background(found)
+        rows = torch.arange(self.most)  # not a slice, whose length an exporter could not tell
+        outputs = (found["boxes"], 0), (found["scores"], 0), (found["labels"] - 1, -1)
+        shapes = (self.most, 4), (self.most,), (self.most,)
+        return tuple(
+            torch.cat([value, torch.full(shape, blank, dtype=value.dtype)])[rows]
+            for (value, blank), shape in zip(outputs, shapes, strict=True)
+        )
+
+    def forward(self, pixel_values: Tensor, min_score: Tensor | None = None) -> tuple[Tensor, ...]:
+        least = self.least if min_score is None else min_score
+        if pixel_values.ndim == 3:
+            return self.one(pixel_values, least)
+        return tuple(map(torch.stack, zip(*(self.one(picture, least) for picture in pixel_values), strict=True)))
+
+
+def save_onnx(model: Padded, feed: Feed, path: Path) -> None:
+    onnx, buffer = require("onnx", "onnx"), io.BytesIO()
+    # The tracing exporter: torchvision's detectors are written for it, and it leaves a picture's size free.
+    torch.onnx.export(
+        model,
+        (feed["pixel_values"][0], feed["min_score"]),
+        buffer,  # type: ignore[arg-type]
+        input_names=["picture", "least"],
+        dynamic_axes={"picture": {1: "height", 2: "width"}},
+        opset_version=17,
+        do_constant_folding=False,  # it would undo int8
+        dynamo=False,
+    )
+    one = onnx.load_from_string(buffer.getvalue()).graph
+    del one.input[1]
+    whole = onnx.parser.parse_model(LOOP.format(most=model.most, least=model.least))
+    next(part for part in whole.graph.node[-1].attribute if part.name == "body").g.CopyFrom(one)
+    onnx.save(whole, path)
+
+
+class Looped(nn.Module):
+    def __init__(self, padded: Padded) -> None:
+        super().__init__()
+        self.padded = padded
+
+    def forward(self, pixel_values: Tensor, min_score: Tensor) -> tuple[Tensor, ...]:
+        # A loop's body may read its arguments alone.
+        state = self.padded.state_dict(keep_vars=True)
+
+        def one(picture: Tensor, least: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+            return torch.func.functional_call(self.padded, dict(zip(state, values, strict=True)), (picture, least))
+
+        return tuple(map_impl(one, [pixel_values], [min_score, *state.values()]))
+
+
+def nms_within_classes(boxes: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    """Each class is moved far from the others. Unlike torchvision's, this never asks how many boxes there are."""
+    far = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1
+    return ops.nms(boxes + far * labels[:, None], scores, threshold)
+
+
+def length(value: Any) -> int:
+    return value.shape[0] if isinstance(value, Tensor) else len(value)
+
+
+def save_program(model: Padded, feed: Feed, axes: Mapping[int, str], path: Path) -> None:
+    # In these two places torchvision makes a Python number of a count of boxes, which torch.export refuses.
+    with (
+        mock.patch.object(ops.boxes, "batched_nms", nms_within_classes),
+        mock.patch.object(ops.poolers, "len", length, create=True),
+    ):
+        torch.export.save(graphs.trace(Looped(model), feed, axes), path)
