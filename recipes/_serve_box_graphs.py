@@ -91,18 +91,20 @@ def save_onnx(model: Padded, feed: Feed, path: Path) -> None:
 
 
 class Looped(nn.Module):
-    def __init__(self, padded: Padded) -> None:
+    """Runs a program for each picture. A loop's body may read its arguments alone, so the weights go in as those."""
+
+    def __init__(self, one: torch.export.ExportedProgram) -> None:
         super().__init__()
-        self.padded = padded
+        self.run, held = one.graph_module.forward, {**one.state_dict, **one.constants}
+        for spec in one.graph_signature.input_specs:
+            if spec.target:
+                self.register_buffer(spec.arg.name, held[spec.target].detach())
 
     def forward(self, pixel_values: Tensor, min_score: Tensor) -> tuple[Tensor, ...]:
-        # A loop's body may read its arguments alone.
-        state = self.padded.state_dict(keep_vars=True)
+        def body(picture: Tensor, least: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+            return self.run(*weights, picture, least)
 
-        def one(picture: Tensor, least: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
-            return torch.func.functional_call(self.padded, dict(zip(state, values, strict=True)), (picture, least))
-
-        return tuple(map_impl(one, [pixel_values], [min_score, *state.values()]))
+        return tuple(map_impl(body, [pixel_values], [min_score, *self.buffers()]))
 
 
 def nms_within_classes(boxes: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Tensor:
@@ -121,4 +123,5 @@ def save_program(model: Padded, feed: Feed, axes: Mapping[int, str], path: Path)
         mock.patch.object(ops.boxes, "batched_nms", nms_within_classes),
         mock.patch.object(ops.poolers, "len", length, create=True),
     ):
-        torch.export.save(graphs.trace(Looped(model), feed, axes), path)
+        one = torch.export.export(model, (feed["pixel_values"][0], feed["min_score"]))
+    torch.export.save(graphs.trace(Looped(one), feed, axes), path)

@@ -22,6 +22,7 @@ from vivace.serving.server import Feed, Row, Server
 from vivace.source import Batch
 
 CORNERS = ("left", "top", "right", "bottom")
+TIE = 1e-6  # scores this close may come out in either order
 READING = (
     "Boxes are left, top, right and bottom in the pixels that went in. A label is a place in `classes`, or -1 in a "
     "row that holds no box."
@@ -98,12 +99,14 @@ class BoxServer(Server):
         return FixedBoxServer(self.recipe, self.info) if format == "torch" else self
 
     def difference(self, expected: Sequence[Tensor], found: Sequence[Tensor]) -> float:
-        # Boxes that score alike may change places, and rounding may tip the odd one over a threshold.
-        ours, theirs = (
-            torch.cat([boxes, scores[..., None], labels[..., None]], 2) for boxes, scores, labels in (expected, found)
-        )
-        distances = torch.cdist(ours, theirs, torch.inf)
-        return float(torch.cat([distances.amin(2)[expected[1] > 0], distances.amin(1)[found[1] > 0]]).quantile(0.9))
+        sides = (expected, found)
+        rows = [torch.cat([boxes, scores[..., None], labels[..., None]], 2) for boxes, scores, labels in sides]
+        distances = torch.cdist(*rows, p=torch.inf)
+        # Which of some tied boxes are kept is arbitrary, and rounding may tip the odd other one over a threshold.
+        untied = [(((s[:, None] - s[..., None]).abs() < TIE).sum(2) == 1) & (s > 0) for _, s, _ in sides]
+        nearest = torch.cat([distances.amin(2)[untied[0]], distances.amin(1)[untied[1]]])
+        best = (expected[1][:, 0] - found[1][:, 0]).abs().max()
+        return float(best.maximum(nearest.quantile(0.9)) if len(nearest) else best)
 
     def agreement(self, expected: Sequence[Tensor], found: Sequence[Tensor]) -> Tensor:
         (boxes, scores, labels), (theirs, _, their_labels) = (

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -29,7 +30,8 @@ from vivace.serving.folding import fold
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROOT = Path(__file__).parents[1]
 CONVNET = "convnet_mnist"
-SLOW = "resnet50_imagenet resnet56_cifar10 resnet9_cifar10 efficientnet_b0_imagenet".split()  # noqa: SIM905
+# An export takes time by the layer, and these have many. The `real` test below has the three families among them.
+DEEP = ("resnet50_imagenet", "resnet56_cifar10", "resnet9_cifar10", "efficientnet_b0_imagenet", "vit_s16_imagenet")
 
 
 def distinct_networks():
@@ -40,7 +42,7 @@ def distinct_networks():
             recipe, name = make(), module.removeprefix("recipes.")
             surgery = tuple(algorithm.name for algorithm in recipe.algorithms if algorithm.changes_network)
             key = (module, getattr(recipe, "model", None), surgery, variant == "speedrun")
-            found.setdefault(key, pytest.param(f"{name}:{variant}", marks=[pytest.mark.long] * (name in SLOW)))
+            found.setdefault(key, pytest.param(f"{name}:{variant}", marks=[pytest.mark.long] * (name in DEEP)))
     return list(found.values())
 
 
@@ -95,6 +97,30 @@ def test_onnxruntime_matches_pytorch_at_two_batch_sizes(name):
     run_card(Path("out/README.md"))
 
 
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("resnet50_imagenet", ("--pretrained", "timm/resnet50.a1_in1k", "--head-only")),
+        ("efficientnet_b0_imagenet", ("--width", "8")),
+        ("vit_s16_imagenet", ("--width", "64")),
+    ],
+)
+def test_onnxruntime_and_predict_agree_on_real_photos(name, flags, shared):
+    for folder in sorted((shared / "imagenette/val").iterdir())[:2]:
+        Path("photos", folder.name).mkdir(parents=True)
+        for photo in sorted(folder.iterdir())[:4]:
+            shutil.copy(photo, Path("photos", folder.name))
+    brief = ("--image-size", "64", "--duration", "3ba", "--batch-size", "4")
+    run = smoke_run(name, "--data", Path("photos").absolute(), *brief, *flags)
+    assert vivace.export(run, "out")["check"]["difference"] < 1e-3
+    shutil.copy(photo, "out/photo.jpg")
+    names, (row,) = run_card(Path("out/README.md")), vivace.predict(run, photo)
+    assert float(torch.tensor(names["logits"]).softmax(1).max()) == pytest.approx(row["probability"], abs=0.01)
+    pixels = np.stack([names["pixels"] * sign for sign in (1, -1, 0.5, 0)])
+    assert np.abs(names["run"](pixel_values=pixels)[0] - vivace.load(run)(torch.tensor(pixels)).detach().numpy()).max() < 1e-3
+
+
 @pytest.mark.parametrize("name", [CONVNET, "bert_glue", "char_rnn_shakespeare"])
 def test_a_torch_export_takes_any_batch_and_has_no_batch_norm(name):
     run = smoke_run(name)
@@ -127,16 +153,17 @@ def test_each_kind_of_detector_exports_both_ways(detector):
 
 
 class Tangled(nn.Module):
-    """Only the first pair may be folded: the others share an output, a convolution or a BatchNorm."""
+    """Only the first pair may be folded: the others share an output, a convolution or a BatchNorm, or have a hook."""
 
     def __init__(self):
         super().__init__()
-        self.convs = nn.ModuleList(nn.Conv2d(3, 3, 1) for _ in range(5))
-        self.norms = nn.ModuleList(nn.BatchNorm2d(3) for _ in range(4))
+        self.convs = nn.ModuleList(nn.Conv2d(3, 3, 1) for _ in range(6))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(3) for _ in range(5))
+        self.norms[4].register_forward_hook(lambda layer, inputs, output: 2 * output)
 
     def forward(self, x):
         convs, norms = self.convs, self.norms
-        x = convs[1](norms[0](convs[0](x)))
+        x = convs[1](norms[0](convs[0](norms[4](convs[5](x)))))
         x = norms[2](convs[2](norms[1](x) + x))
         return norms[3](convs[4](norms[3](convs[3](convs[2](x)))))
 

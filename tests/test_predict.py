@@ -18,6 +18,7 @@ from smoke_runs import smoke_run
 from toys import class_folders, picture, run_module
 
 import vivace
+from data.box_source import BoxSource, Scene
 from data.tokenizer import Tokenizer
 from recipes._serve_masks import Stretched, enlarged
 from vivace.serving import tables
@@ -114,6 +115,16 @@ def test_masks_have_each_pictures_size_and_the_evaluations_classes():
             expected = F.interpolate(logits[None], photo.size[::-1], mode="bilinear")[0].argmax(0).numpy()
             assert mask.size == photo.size and (np.array(mask) == np.array(info["values"])[expected]).mean() > 0.99
             assert row["share"] == pytest.approx(np.bincount(np.ravel(mask)).max() / expected.size, abs=1e-5)
+
+
+def test_fine_stripes_shrink_to_grey_for_masks_and_boxes():
+    stripes = np.zeros((96, 96), np.uint8)
+    stripes[:, ::2] = 255
+    Image.fromarray(stripes).save("stripes.png")
+    scene = Scene("stripes", "stripes.png", (96, 96), np.zeros((0, 7)))
+    for source in (Stretched(["stripes.png"], (32, 32)), BoxSource([scene], (32, 32))):
+        inside = source.fetch(Request(np.arange(1), source.plan))["inputs"][0][:, 1:-1, 1:-1]
+        assert inside.shape == (3, 30, 30) and (inside.int() - 128).abs().max() <= 16
 
 
 def test_enlarging_one_class_at_a_time_equals_all_at_once():

@@ -43,6 +43,7 @@ def fold(model: nn.Module, arguments: Sequence[Any]) -> int:
         name: layer
         for name, layer in model.named_modules()
         if type(layer).__name__ in NORMS and layer.running_mean is not None
+        if not (layer._forward_hooks or layer._forward_pre_hooks)  # which would go with it
     }
     if not norms:
         return 0
