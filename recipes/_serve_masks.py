@@ -20,6 +20,7 @@ from recipes._serve_pictures import DECODING, OPENING, batches, find_files, read
 from vivace import files
 from vivace.errors import check
 from vivace.machine import Machine
+from vivace.serving.destination import local
 from vivace.serving.query import Query
 from vivace.serving.server import Feed, Row, Server, ranked
 from vivace.source import Batch, Request, Source
@@ -80,7 +81,7 @@ def mask_paths(
     places = [Path(os.path.abspath(path)) for path in paths]
     root = os.path.commonpath([place.parent for place in places])
     names = [place.relative_to(root).with_name(stem) for place, stem in zip(places, stems, strict=True)]
-    counts, folder = Counter(str(name).casefold() for name in names), Path(query.masks).expanduser()
+    counts, folder = Counter(str(name).casefold() for name in names), local(query.masks)
     check(not folder.is_file(), f"{folder} is a file. Give --masks a folder.")
     targets = []
     for place, name in zip(places, names, strict=True):

@@ -50,7 +50,7 @@ def file_samples(path: str, columns: Sequence[tables.Column], query: Query) -> I
         path.lower().endswith(SUFFIXES),
         f"{path} is not one of {' '.join(SUFFIXES)}. Save it so. If it is the text itself, give --literal.",
     )
-    if path.lower().endswith(TABLES):
+    if path.lower().endswith(tables.SUFFIXES if query.text_column else TABLES):  # a .txt file may be either
         for record in tables.read_table(path, [*columns, *query.keep]):
             texts, kept = record.cells[: len(columns)], record.cells[len(columns) :]
             yield Sample(record.place, texts, dict(zip(query.keep, kept, strict=True)))

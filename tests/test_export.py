@@ -118,7 +118,10 @@ def test_onnxruntime_and_predict_agree_on_real_photos(name, flags, shared):
     names, (row,) = run_card(Path("out/README.md")), vivace.predict(run, photo)
     assert float(torch.tensor(names["logits"]).softmax(1).max()) == pytest.approx(row["probability"], abs=0.01)
     pixels = np.stack([names["pixels"] * sign for sign in (1, -1, 0.5, 0)])
-    assert np.abs(names["run"](pixel_values=pixels)[0] - vivace.load(run)(torch.tensor(pixels)).detach().numpy()).max() < 1e-3
+    assert (
+        np.abs(names["run"](pixel_values=pixels)[0] - vivace.load(run)(torch.tensor(pixels)).detach().numpy()).max()
+        < 1e-3
+    )
 
 
 @pytest.mark.parametrize("name", [CONVNET, "bert_glue", "char_rnn_shakespeare"])

@@ -100,6 +100,7 @@ def test_bad_input_gets_one_message_and_nothing_is_lost(capsys):
     assert "holds no pictures" in refusal(capsys, run, "empty")
     assert "ends in .csv or .jsonl" in refusal(capsys, run, whole, "--out", "answers.xlsx")
     assert "is one of the inputs" in refusal(capsys, smoke_run("bert_glue"), "old.csv", "--out", "./old.csv")
+    assert "not a URL" in refusal(capsys, run, whole, "--out", "s3://bucket/answers.csv")
     assert "is not a run folder" in refusal(capsys, "photos", whole)
     assert "--top must be at least 1" in refusal(capsys, run, whole, "--top", "0")
 

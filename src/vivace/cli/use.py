@@ -45,10 +45,11 @@ def predict(
         device: cpu, cuda, cuda:1 or mps. By default, the fastest one present.
     """
     from vivace.serving import predicting, tables
+    from vivace.serving.destination import local
 
     rows = predicting.answers(run, inputs, query, recipe, weights, device)
     if out:
-        predicting.save(counted(rows), out.expanduser(), predicting.format_of(out.expanduser(), inputs, format))
+        predicting.save(counted(rows), local(out), predicting.format_of(local(out), inputs, format))
         print(printable(f"Wrote {out}."))
     elif format in (None, "table"):
         tables.write_table(counted(rows), sys.stdout)

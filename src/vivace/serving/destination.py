@@ -11,6 +11,16 @@ FORMATS = ("onnx", "torch", "timm", "transformers")
 SUFFIXES = {"onnx": ".onnx", "torch": ".pt2"}
 
 
+def local(place: Path | str) -> Path:
+    path = Path(place).expanduser()
+    # As a Path, s3://bucket would be a folder named s3: on this disk.
+    check(
+        not str(path).partition("/")[0].endswith(":"),
+        "Predictions and exports go to this disk. Give a path, not a URL.",
+    )
+    return path
+
+
 class Destination:
     """A folder, named as the hub expects; or one graph, with its other files named after it."""
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from vivace import files, randomness
 from vivace.errors import VivaceError, check, is_bad_input, require
 from vivace.recipe import Recipe
-from vivace.run_folder import RunFolder
+from vivace.run_folder import open_folder
 from vivace.serving import graphs
 from vivace.serving.card import model_card
-from vivace.serving.destination import Destination
+from vivace.serving.destination import Destination, local
 from vivace.serving.folding import fold
 from vivace.serving.int8 import integer_kernels, round_weights
 from vivace.serving.server import Feed, Network, Server
@@ -101,7 +101,7 @@ def export(
     The keywords are the flags of `vivace export`. For a run made from Python objects, give a fresh `model` as in
     `load`, and a batch of real inputs as `example`.
     """
-    destination = Destination(Path(out).expanduser(), format)
+    destination = Destination(local(out), format)
     format, is_graph = destination.format, destination.graph is not None
     check(is_graph or not int8, "--int8 is for --format onnx and --format torch. Leave it out.")
     if format == "onnx":
@@ -135,8 +135,8 @@ def export(
 
         about = description(server, feed, format, checked)
         files.write_json(draft / destination.about, about)
-        result = RunFolder(run).result
-        scores = files.read_json(result) if weights == "final" and result.is_file() else None
+        folder = open_folder(run)
+        scores = folder.read_json(folder.result) if weights == "final" and folder.has(folder.result) else None
         card = model_card(server, record, scores, about, destination)
         (draft / destination.card).write_text(card, "utf-8", "backslashreplace")
         return {"files": destination.take(draft), "format": format, "check": checked}

@@ -14,6 +14,7 @@ from vivace.errors import check
 from vivace.machine import Machine, pick_device
 from vivace.options import Options
 from vivace.recipe import Recipe
+from vivace.serving.destination import local
 from vivace.serving.folding import fold
 from vivace.serving.query import Query
 from vivace.serving.server import Row
@@ -81,8 +82,8 @@ def predict(
     keywords are the flags of `vivace predict`.
     """
     inputs = list(inputs) if isinstance(inputs, list | tuple | Iterator) else [inputs]
-    format = out and format_of(Path(out).expanduser(), inputs)
+    format = out and format_of(local(out), inputs)
     rows = list(answers(run, inputs, Query(**query), recipe, weights, device, model))
     if out and format:
-        save(rows, Path(out).expanduser(), format)
+        save(rows, local(out), format)
     return rows
