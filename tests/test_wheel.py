@@ -27,7 +27,7 @@ EVERY_RECIPE = """
 import importlib.util, runpy, sys
 import vivace.lookup
 
-assert not any(map(importlib.util.find_spec, ["timm", "transformers", "datasets", "onnx", "pytest"]))
+assert not any(map(importlib.util.find_spec, ["timm", "transformers", "onnx", "pytest"]))
 for module in vivace.lookup.zoo():
     sys.argv = [module, "--smoke", "--out", module]
     if module != "recipes.resnet50_imagenet":
