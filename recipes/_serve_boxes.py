@@ -101,7 +101,7 @@ class BoxServer(Server):
     def difference(self, expected: Sequence[Tensor], found: Sequence[Tensor]) -> float:
         sides = (expected, found)
         rows = [torch.cat([boxes, scores[..., None], labels[..., None]], 2) for boxes, scores, labels in sides]
-        distances = torch.cdist(*rows, p=torch.inf)
+        distances = torch.cdist(rows[0], rows[1], torch.inf)
         # Which of some tied boxes are kept is arbitrary, and rounding may tip the odd other one over a threshold.
         untied = [(((s[:, None] - s[..., None]).abs() < TIE).sum(2) == 1) & (s > 0) for _, s, _ in sides]
         nearest = torch.cat([distances.amin(2)[untied[0]], distances.amin(1)[untied[1]]])

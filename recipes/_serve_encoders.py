@@ -53,8 +53,8 @@ class LabelServer(EncoderServer):
 
     def columns(self, query: Query) -> list[tables.Column]:
         pair = getattr(self.recipe, "pair_column", None)
-        own = glue.TASKS[self.info["glue"]].columns[:-1] if self.info["glue"] else [*super().columns(query), pair]
-        own = [(column,) if isinstance(column, str) else column for column in own if column]
+        names = glue.TASKS[self.info["glue"]].columns[:-1] if self.info["glue"] else [*super().columns(query), pair]
+        own = [(name,) if isinstance(name, str) else name for name in names if name]
         check(len(own) == 2 or not query.pair_column, "This run takes one text at a time. Leave --pair-column out.")
         asked = (query.text_column, query.pair_column)
         return [name or (*column, usual) for name, column, usual in zip(asked, own, ("text", "pair"), strict=False)]
@@ -117,38 +117,32 @@ class FillServer(EncoderServer):
 
     def framed(self, sample: Sample) -> np.ndarray:
         tokenizer, pieces = self.tokenizer, MASK.split(sample.texts[0].strip())
-        check(len(pieces) > 1, f"Input {sample.place} has no [MASK] to fill in. Put one in place of a token.")
         if isinstance(tokenizer, HubTokenizer):
-            (ids,) = tokenizer.encode([self.mask_token().join(pieces)])
+            ids = tokenizer.encode([self.mask_token().join(pieces)])[0].tolist()
         else:
-            ids = np.concatenate([np.append(part.astype(int), tokenizer.mask) for part in tokenizer.encode(pieces)])[
-                :-1
-            ]
+            ids = [token for part in tokenizer.encode(pieces) for token in (*part.tolist(), tokenizer.mask)][:-1]
+        check(tokenizer.mask in ids, f"Input {sample.place} has no [MASK] to fill in. Put one in place of a token.")
         check(
             len(ids) + 2 <= self.max_length,
             f"Input {sample.place} has {len(ids) + 2:,} tokens, and this run reads {self.max_length}. Shorten it.",
         )
-        return np.array([tokenizer.cls, *ids.tolist(), tokenizer.sep])
+        return np.array([tokenizer.cls, *ids, tokenizer.sep])
 
     def predict(self, model: nn.Module, inputs: Sequence[Any], query: Query, machine: Machine) -> Iterator[Row]:
-        samples, tokenizer, size = (
-            read_samples(inputs, self.columns(query), query),
-            self.tokenizer,
-            query.batch_size or 32,
-        )
+        samples, tokenizer = read_samples(inputs, self.columns(query), query), self.tokenizer
+        size = query.batch_size or 32
         rows = [torch.from_numpy(self.framed(sample)) for sample in samples]
         for start in range(0, len(rows), size):
             part = rows[start : start + size]
             ids = nn.utils.rnn.pad_sequence(part, batch_first=True, padding_value=-1).to(machine.device)
-            real, hidden = ids >= 0, ids == tokenizer.mask
+            real, hidden = ids >= 0, ids.eq(self.info["tokenizer"]["mask"])
             ids = ids.where(real, tokenizer.pad)
             # The embedding may be padded beyond the vocabulary.
             chances = model(ids, real, scored=hidden)[:, : tokenizer.vocab_size].float().softmax(1)
             ids[hidden] = chances.argmax(1)
             answers = iter(ranked(chances, lambda token: tokenizer.decode([token]), query.top, "token", "probability"))
-            for sample, row, count in zip(
-                samples[start : start + size], ids.tolist(), hidden.sum(1).tolist(), strict=True
-            ):
+            counts = hidden.sum(1).tolist()
+            for sample, row, count in zip(samples[start : start + size], ids.tolist(), counts, strict=True):
                 filled = tokenizer.decode(row)
                 for number in range(1, count + 1):
                     yield sample.row({"mask": number, **next(answers), "filled": filled})

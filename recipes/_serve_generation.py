@@ -64,7 +64,7 @@ class GenerationServer(TextServer):
                 f"{long:,} of the prompts are over {self.max_length} tokens. Only their ends are read.", stacklevel=1
             )
         # Prompts of one length need no padding, which not every network can mask.
-        alike, new = defaultdict(list), {}
+        alike, new = defaultdict(list), dict[int, list[int]]()
         for index, prompt in enumerate(prompts):
             alike[min(len(prompt), self.max_length)].append(index)
         with randomness.undisturbed():

@@ -56,7 +56,7 @@ class Stretched(Source):
             with decode.opened(self.paths[index]) as image:
                 whole = decode.pixels(image, np.divide(size, decode.upright_size(image)).max())
             pictures.append(Image.fromarray(whole.permute(1, 2, 0).numpy()).resize(size, Image.Resampling.BILINEAR))
-        return {"inputs": torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2)}
+        return {"inputs": torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)}
 
     def finish(self, batch: Batch) -> Batch:
         inputs = batch["inputs"].float()

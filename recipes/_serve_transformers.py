@@ -72,12 +72,11 @@ def save_transformers(server: TextServer, model: Any, folder: Path) -> Network:
     elif not isinstance(stock := getattr(model, "network", None), transformers.PreTrainedModel):
         raise VivaceError("transformers has no network like this run's. Export it with --format onnx or torch.")
     info, ids = server.info, server.tokenizer
-    if "transformers" not in info:
-        special = {"pad_token_id": ids.pad} | (
-            {} if server.is_framed else dict.fromkeys(("bos_token_id", "eos_token_id"), ids.eos)
-        )
+    if "transformers" not in info or not isinstance(ids, HubTokenizer):  # or else the config came with the tokenizer
         for config in filter(None, (stock.config, getattr(stock, "generation_config", None))):
-            config.update(**special) if config is not stock.config else config.update(special)
+            config.pad_token_id = ids.pad
+            if not server.is_framed:
+                config.bos_token_id = config.eos_token_id = ids.eos
     if server.task == "text-classification":
         names = info["classes"] or ["value"]
         stock.config.id2label, stock.config.label2id = dict(enumerate(names)), {n: i for i, n in enumerate(names)}

@@ -63,7 +63,7 @@ class VolumeServer(MaskServer):
                 scan.shape[1] == channels,
                 f"{case[0]} has {scan.shape[1]} channels where {channels} are expected. Give all of the case's scans.",
             )
-            slices, rows, columns = volumes.occupied(scan.any(1), case[0])
+            slices, rows, columns = volumes.occupied(np.asarray(scan.any(1)), case[0])
             inside = torch.from_numpy(volumes.standardize(scan[slices, :, rows, columns])).to(machine.device)
             classes = torch.zeros(scan[:, 0].shape, dtype=torch.int16)
             groups = inside.split(query.batch_size or SLICES_AT_ONCE)

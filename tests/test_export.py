@@ -142,7 +142,7 @@ def test_a_torch_export_takes_any_batch_and_has_no_batch_norm(name):
 @torch.no_grad()
 def test_each_kind_of_detector_exports_both_ways(detector):
     with torch.enable_grad():
-        run = smoke_run("detection_coco", "--detector", f"{detector}_resnet18_fpn", "--lr", "1e-4")
+        run = smoke_run("detection_coco", "--detector", f"{detector}_resnet18_fpn", "--duration", "8ba")
     model = vivace.load(run)
     vivace.export(run, "net.onnx")
     same_boxes(model, onnxruntime.InferenceSession("net.onnx"), 2)
@@ -256,7 +256,7 @@ import sys
 sys.modules.update(dict.fromkeys(["vivace", "models", "data", "recipes"]))
 import timm, torch, transformers
 
-timm.create_model("local-dir:timm", pretrained=True)(torch.zeros(1, 3, 32, 32))
+timm.create_model("local-dir:timm", pretrained=True).eval()(torch.zeros(1, 3, 32, 32))
 transformers.pipeline("text-classification", "transformers")("An owl.")
 torch.export.load("torch/model.pt2").module()(torch.zeros(3, 1, 32, 32))
 """

@@ -116,7 +116,7 @@ def export(
     server = found.make_server(record["data"]["info"]).for_format(format)
 
     with randomness.undisturbed(), tempfile.TemporaryDirectory(prefix="vivace-export-") as name:
-        draft, network = Path(name), server.exported(model).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        draft, network = Path(name), server.exported(model).to(memory_format=torch.contiguous_format)
         feed, feeds, real = make_feeds(server, network, record, data, example, int8)
         # Before the network is altered in any way.
         trial, int8_trial = Trial(server, network, feeds), Trial(server, network, real[::2] if int8 else [])
