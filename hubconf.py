@@ -20,6 +20,7 @@ _FAMILIES = {
     "gpt2": ["gpt2"],
     "resnet": [f"resnet{depth}" for depth in (18, 34, 50, 101, 152)],
     "resnet_cifar": ["resnet9", "resnet20", "resnet56"],
+    "sprint_net": ["sprint_net"],
     "unet": ["unet"],
     "vit": [f"vit_{size}_patch16" for size in ("tiny", "small", "base")],
 }

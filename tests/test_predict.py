@@ -71,7 +71,7 @@ def test_the_three_forms_of_output_hold_the_same_answers(capsys):
     assert [row["input"] for row in saved] == ["'=1+1.jpg", names[1]]
     assert [float(row["probability"]) for row in saved] == [row["probability"] for row in rows]
     capsys.readouterr()
-    assert run_module("vivace", "predict", run, *names, "--top", "1") == 0
+    assert run_module("vivace", "predict", run, "--top", "1", *names) == 0
     header, first, second = capsys.readouterr().out.splitlines()
     assert header.split() == ["input", "label", "probability"] and "\x1b" not in second
     assert first.split() == ["=1+1.jpg", rows[0]["label"], f"{rows[0]['probability']:.1%}"]
@@ -211,12 +211,14 @@ def test_a_text_may_be_given_itself_or_in_files(capsys):
     assert [row["text"] for row in vivace.predict(run, ["notes", "A dog"], lines=True)] == ["The owl", "A fox", "A dog"]
     assert len(vivace.predict(run, "notes")) == 1
     assert vivace.predict(run, "notes", literal=True)[0]["text"] == "notes"
-    assert vivace.predict(run, "long " * 12 + "x" * 300, batch_size=1, top=1)[0]["label"]
+    with pytest.warns(UserWarning, match="cut to 64 tokens"):
+        assert vivace.predict(run, "longer than any file name " * 20)[0]["label"]
     assert "does not exist" in refusal(capsys, run, "reveiws.csv")
 
 
-def test_each_mask_is_filled_with_its_likeliest_token(capsys):
-    run = smoke_run("bert_c4")
+@pytest.mark.parametrize("name", ["bert_c4", "bert_c4:speedrun"])
+def test_each_mask_is_filled_with_its_likeliest_token(name, capsys):
+    run = smoke_run(name)
     rows = vivace.predict(run, ["A [MASK]og[mask]", "<mask>"])
     ids = torch.tensor([[Tokenizer.cls, *b"A ", Tokenizer.mask, *b"og", Tokenizer.mask, Tokenizer.sep]])
     chances, tokens = vivace.load(run)(ids)[0, [3, 6]].softmax(1).max(1)
@@ -226,7 +228,7 @@ def test_each_mask_is_filled_with_its_likeliest_token(capsys):
     assert "has no [MASK]" in refusal(capsys, run, "A dog")
 
 
-@pytest.mark.parametrize("name", ["gpt2_openwebtext", "char_rnn_shakespeare"])
+@pytest.mark.parametrize("name", ["gpt2_openwebtext", "gpt2_openwebtext:speedrun", "char_rnn_shakespeare"])
 def test_generation_is_greedy_at_zero_and_repeats_with_a_seed(name, capsys):
     run, prompts = smoke_run(name), ["The cat", "A", "The owl"]
     model = vivace.load(run)

@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
 from vivace.errors import printable
 from vivace.serving.query import Query
+
+Run = Annotated[str, tyro.conf.arg(metavar="RUN")]
 
 
 def counted(rows: Iterable[Any]) -> Iterator[Any]:
@@ -22,8 +24,8 @@ def counted(rows: Iterable[Any]) -> Iterator[Any]:
 
 
 def predict(
-    run: str,
-    inputs: list[str],
+    run: Run,
+    inputs: Annotated[list[str], tyro.conf.arg(metavar="INPUT...")],
     /,
     out: Path | None = None,
     format: Literal["table", "csv", "jsonl"] | None = None,
@@ -58,7 +60,7 @@ def predict(
 
 
 def export(
-    run: str,
+    run: Run,
     /,
     out: Path,
     format: Literal["onnx", "torch", "timm", "transformers"] | None = None,

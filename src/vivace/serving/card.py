@@ -51,8 +51,8 @@ def last_part(source: str) -> str:
 def describe_check(check: Mapping[str, Any]) -> str:
     if "int8" in check:
         return (
-            f"With {check['int8']} in int8, it gives {check['agreement']:.1%} of the trained network's answers on "
-            "validation samples."
+            f"With {check['int8']} in int8, it gives {check['agreement']:.1%} of the trained network's "
+            f"{check['answers']:,} answers on validation samples."
         )
     return f"At two batch sizes, its outputs are within {check['difference']:.1e} of the trained network's."
 

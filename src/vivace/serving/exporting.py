@@ -53,16 +53,16 @@ def write_int8(
     """Turn the fp32 graph at `path` into the fastest int8 one that keeps the answers."""
     if format == "onnx" and server.suits_integer_kernels:
         integer_kernels(path, calibration)
-        if (agreement := trial.agreement(graphs.open_onnx(path))) >= INT8_AGREEMENT:
-            return {"int8": "weights and activations", "agreement": agreement}
+        if (found := trial.agreement(graphs.open_onnx(path)))["agreement"] >= INT8_AGREEMENT:
+            return {"int8": "weights and activations", **found}
     round_weights(model)
-    agreement = trial.agreement(write_graph(server, model, feed, format, path))
+    found = trial.agreement(write_graph(server, model, feed, format, path))
     check(
-        agreement >= INT8_AGREEMENT,
-        f"In int8 only {agreement:.0%} of the answers stay the same, and {INT8_AGREEMENT:.0%} must, so the export "
+        found["agreement"] >= INT8_AGREEMENT,
+        f"In int8 only {found['agreement']:.0%} of the answers stay the same, and {INT8_AGREEMENT:.0%} must, so the export "
         "was not kept. Leave --int8 out.",
     )
-    return {"int8": "weights", "agreement": agreement}
+    return {"int8": "weights", **found}
 
 
 def description(server: Server, feed: Feed, format: str, checked: Mapping[str, Any]) -> dict[str, Any]:

@@ -91,7 +91,7 @@ class Trial:
             largest = max(largest, difference)
         return largest
 
-    def agreement(self, network: Network) -> float:
+    def agreement(self, network: Network) -> dict[str, Any]:
         answers = torch.cat([self.server.agreement(*pair) for pair in self.pairs(network)])
         check(len(answers), "The network finds nothing in this data, so int8 cannot be checked. Leave --int8 out.")
-        return float(answers.float().mean())
+        return {"agreement": float(answers.float().mean()), "answers": len(answers)}
