@@ -42,7 +42,7 @@ def distinct_networks():
             recipe, name = make(), module.removeprefix("recipes.")
             surgery = tuple(algorithm.name for algorithm in recipe.algorithms if algorithm.changes_network)
             key = (module, getattr(recipe, "model", None), surgery, variant == "speedrun")
-            is_long = name in DEEP or (surgery and name != "bert_c4" and variant != "speedrun")
+            is_long = name in DEEP or (surgery and variant != "speedrun")
             found.setdefault(key, pytest.param(f"{name}:{variant}", marks=[pytest.mark.long] * bool(is_long)))
     return list(found.values())
 

@@ -59,8 +59,8 @@ def write_int8(
     found = trial.agreement(write_graph(server, model, feed, format, path))
     check(
         found["agreement"] >= INT8_AGREEMENT,
-        f"In int8 only {found['agreement']:.0%} of the answers stay the same, and {INT8_AGREEMENT:.0%} must, so the export "
-        "was not kept. Leave --int8 out.",
+        f"In int8 only {found['agreement']:.0%} of the answers stay the same, and {INT8_AGREEMENT:.0%} must, so the "
+        "export was not kept. Leave --int8 out.",
     )
     return {"int8": "weights", **found}
 
