@@ -135,7 +135,7 @@ def train(
         network = recipe.make_model(data.info)
         criterion = {"ce": composer.loss.soft_cross_entropy, "bce": composer.loss.binary_cross_entropy_with_logits}
         model = ComposerClassifier(network, len(data.info["classes"]), loss_fn=criterion[recipe.loss])
-        model.train_metrics = None
+        model.train_metrics = nn.ModuleDict()  # none, which is fastest
         optimizer = optim.DecoupledSGDW(model.parameters(), recipe.lr, recipe.momentum, 0, recipe.weight_decay)
     if precision == "bf16" and not on_gpu:
         model.forward = autocast(machine.device, precision)(model.forward)

@@ -1,9 +1,9 @@
-"""The GPU rows: python -m benchmarks.gpu [ROW...]. It needs no network, and writes results/gpu.json.
+"""The GPU rows: python -m benchmarks.gpu [ROW...]. It needs no network, and writes results/gpu/.
 
 Each contender trains a brief run through its whole schedule, in a fresh process. Steps are timed by events on the
 device, and those that compile or start the loader count as a median step. Photos are imagenette's or the ones in
 --photos, and tokens are random. Without CIFAR-10, its row times the same schedule on noise, and says so.
---tiny shrinks everything, to try this script on a CPU.
+--tiny shrinks everything, to try this script on a CPU, and writes nothing.
 """
 
 import argparse
@@ -31,7 +31,7 @@ from vivace import lookup, settings
 from vivace.machine import find_machine
 
 ROWS = {"resnet50": ("vivace", "composer"), "gpt2": ("vivace", "composer"), "cifar": ("vivace",)}
-SECONDS_EACH = 110
+SECONDS_EACH = 90  # five of these and the tests fit in ten minutes
 H100_PEAK = 989e12  # dense bf16, SXM
 MILD = ["channels_last", "blurpool", "ema", "label_smoothing", "progressive_resizing"]
 
@@ -96,7 +96,9 @@ def case(row: str, ours: bool, args: argparse.Namespace, scratch: Path) -> tuple
         recipe = lookup.find("resnet50_imagenet", "fast" if ours else "mild")
         small = {"width": 8, "duration": "5ba", "batch_size": 4} if args.tiny else {}
         kept = tuple(each for each in recipe.algorithms if each.name != "progressive_depth")
-        recipe = settings.assign(replace(recipe, algorithms=kept), {"duration": "150ba", "batch_size": 512} | small)
+        recipe = settings.assign(
+            replace(recipe, algorithms=kept), {"plain_epochs": 0, "duration": "150ba", "batch_size": 512} | small
+        )
         paths, name = photo_files(args.photos, scratch)
         paths = np.resize(np.array(paths), 200 * recipe.batch_size)
         sides = [Pictures(paths[:count], np.arange(count) % 1000, recipe.framing()) for count in (len(paths), 4)]
@@ -149,7 +151,6 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", choices=[[], *ROWS], metavar="ROW", help=", ".join(ROWS))
     parser.add_argument("--photos", type=Path)
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--out", type=Path, default=running.RESULTS / "gpu.json")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
@@ -158,8 +159,8 @@ def main() -> None:
     if not (args.tiny or torch.cuda.is_available()):
         sys.exit("There is no CUDA device here. --tiny tries the script on a CPU.")
 
-    results: dict[str, Any] = {"tiny": args.tiny, "hardware": find_machine().describe(), "torch": version("torch")}
     for row in args.rows or ROWS:
+        results = {"hardware": find_machine().describe(), "torch": version("torch")}
         for contender in ROWS[row]:
             python = shutil.which(running.PEER_PYTHON) if contender == "composer" else None
             command = [python or sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--child", row, contender]
@@ -168,9 +169,10 @@ def main() -> None:
                 found = json.loads(output.splitlines()[-1])
             except subprocess.SubprocessError as error:
                 found = {"failed": type(error).__name__}
-            results.setdefault(row, {})[contender] = found
+            results[contender] = found
             print(row, contender, found, flush=True)
-            args.out.write_text(json.dumps(results, indent=1) + "\n")
+            if not args.tiny:
+                running.save("gpu", row, results)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ arithmetic  FLOPs a second while ResNet-50 trains, over the best rate of a lone 
 90, 94      the time for CIFAR-10 to reach that accuracy, with one seed and no test-time augmentation
 """
 
+import itertools
 import statistics
 import sys
 import tempfile
@@ -20,7 +21,6 @@ import vivace
 from benchmarks import running, sources
 from benchmarks.rows import ROWS
 from vivace import lookup, process
-from vivace.choices import autocast, best_precision
 from vivace.machine import find_machine
 
 # Runs are tried in this order until one reaches the accuracy.
@@ -33,10 +33,11 @@ ATTEMPTS = {
 @torch.no_grad()
 def convolution_peak() -> float:
     machine, rates = find_machine("cpu"), []
-    with process.tuned(machine.cores), autocast(machine.device, best_precision(machine)):
+    dtype = torch.bfloat16 if machine.has_bf16 else torch.float32
+    with process.tuned(machine.cores):
         for channels, side in ((64, 56), (128, 28), (256, 14)):
-            x = torch.randn(32, channels, side, side).contiguous(memory_format=torch.channels_last)
-            filters = torch.randn(channels, channels, 3, 3).contiguous(memory_format=torch.channels_last)
+            x = torch.randn(32, channels, side, side, dtype=dtype).contiguous(memory_format=torch.channels_last)
+            filters = torch.randn(channels, channels, 3, 3, dtype=dtype).contiguous(memory_format=torch.channels_last)
             seconds = min(timeit.repeat(lambda: F.conv2d(x, filters, padding=1), number=1, repeat=8))  # noqa: B023
             rates.append(2 * 9 * channels * x.numel() / seconds)
     return max(rates)
@@ -44,7 +45,10 @@ def convolution_peak() -> float:
 
 def arithmetic() -> dict[str, Any]:
     found: dict[str, Any] = {"peak_flops": convolution_peak()}
-    for name, data, batch, steps in (("resnet20_cifar10", "cifar10", 128, 24), ("resnet50_imagenet", "imagenette", 32, 4)):
+    for name, data, batch, steps in (
+        ("resnet20_cifar10", "cifar10", 128, 24),
+        ("resnet50_imagenet", "imagenette", 32, 4),
+    ):
         recipe, ends = replace(lookup.find(name), duration=f"{steps}ba", batch_size=batch, lr=1e-3), []
 
         class Timing(vivace.Callback):
@@ -54,13 +58,20 @@ def arithmetic() -> dict[str, Any]:
                     raise InterruptedError  # before the final evaluation
 
         with tempfile.TemporaryDirectory() as out:
-            trainer = vivace.Trainer(recipe, sources.find(data), callbacks=[Timing()], out=out, device="cpu", quiet=True)
+            trainer = vivace.Trainer(
+                recipe, sources.find(data), callbacks=[Timing()], out=out, device="cpu", quiet=True
+            )
             try:
                 trainer.fit()
             except InterruptedError:
                 with FlopCounterMode(display=False) as counter:
                     trainer.model(torch.randn(2, 3, recipe.train_size, recipe.train_size)).sum().backward()
-        rate = counter.get_total_flops() / 2 * batch / statistics.median(b - a for a, b in zip(ends, ends[1:], strict=False))
+        rate = (
+            counter.get_total_flops()
+            / 2
+            * batch
+            / statistics.median(b - a for a, b in itertools.pairwise(ends))
+        )
         found[name] = {"flops": rate, "share_of_peak": rate / found["peak_flops"]}
     return found | {"hardware": find_machine("cpu").describe(), "versions": {"torch": torch.__version__}}
 

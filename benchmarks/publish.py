@@ -40,7 +40,7 @@ def race_table() -> str:
     for name, summary in races():
         rival, *ours = summary["sides"]
         for side, match in zip(ours, summary["comparisons"], strict=True):
-            short, *_, long = [ratio_at(point, side["curve"]) for point in match["at_each_length"]] * 2
+            short, long, *_ = [*(ratio_at(point, side["curve"]) for point in match["at_each_length"]), "no better"]
             interval = "{:.1f}x to {:.1f}x".format(*match["interval"]) if match["interval"] else "none"
             about = [ROWS[name].title, rival["name"], code(side["name"]), summary["metric"]]
             rows.append([*about, short, long, f"{interval} ({match['seeds']})"])
@@ -54,7 +54,9 @@ def rivals_table() -> str:
     for name, row in ROWS.items():
         if found := saved("search", name):
             marks = {trial: "**" * (trial == found["best"]) for trial in found["scores"]}
-            trials = [f"{code(trial)} {marks[trial]}{shown(score)}{marks[trial]}" for trial, score in found["scores"].items()]
+            trials = [
+                f"{code(trial)} {marks[trial]}{shown(score)}{marks[trial]}" for trial, score in found["scores"].items()
+            ]
             rows.append([code(name), code(found["rival"]), ", ".join(row.lengths), "<br>".join(trials)])
     return table(["Row", "Rival", "Lengths", "Trials and their scores"], rows)
 

@@ -24,7 +24,8 @@ def portable(summary: dict[str, Any]) -> dict[str, Any]:
 
 def race(name: str, seeds: int | None) -> None:
     row, folder = ROWS[name], sources.WORK / name
-    if not running.saved("search", name):
+    searched = running.saved("search", name) or {}
+    if (searched.get("rival"), tuple(searched.get("scores", ()))) != (row.rival, row.trials):
         search.search(name)
     rival = f"{row.rival} {(running.saved('search', name) or {})['best']}"
     data = ["--data", str(sources.find(row.data))]

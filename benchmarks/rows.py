@@ -38,7 +38,7 @@ ROWS = {
         "baseline --schedule cosine --warmup 0.1dur --weight-decay 1e-4 "
         "--methods channels_last label_smoothing progressive_resizing",
         ("2ep", "8ep"),
-        ("--batch-size 64 --lr 0.1", "--batch-size 64 --lr 0.2", "--batch-size 32 --lr 0.05"),
+        ("--batch-size 64 --lr 0.1", "--batch-size 64 --lr 0.2", "--batch-size 64 --lr 0.1 --shift 2"),
         {"fast": Entrant("2ep", 4), "speedrun": Entrant("1.6ep", 10)},
         seeds=3,
     ),
@@ -55,7 +55,7 @@ ROWS = {
             "--batch-size 8 --lr 0.006 --methods alibi",
             "--batch-size 16 --lr 0.004 --methods alibi",
         ),
-        {"fast": Entrant("1.5e6tok", 2), "speedrun": Entrant("0.8e6tok", 5)},
+        {"fast": Entrant("1.8e6tok", 2), "speedrun": Entrant("0.8e6tok", 5)},
         seeds=3,
     ),
     "resnet50": Row(
@@ -106,7 +106,7 @@ ROWS = {
         "--width 16 --depth 4",
         "baseline",
         ("0.75ep", "3ep"),
-        rates(0.001, 0.004, 0.016, 0.05),
+        (*rates(0.001, 0.004, 0.016, 0.05), "--lr 0.05 --schedule linear"),
         {"fast": Entrant("1.2ep", 2)},
         ablation_seconds=10,
     ),

@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks.rows import Row
 from benchmarks.sources import ROOT
+from vivace import lookup
 
 RESULTS = Path(__file__).parent / "results"
 PEER_PYTHON = os.environ.get("VIVACE_PEER_PYTHON", str(ROOT / ".venv-peers" / "bin" / "python"))
@@ -22,7 +23,10 @@ def train(row: Row, words: str, flags: Sequence[str], out: Path) -> dict[str, An
     variant, *own = shlex.split(words)
     start = [PEER_PYTHON, "-m", "benchmarks.composer_peer"] if "--methods" in own else [sys.executable, "-m"]
     command = [*start, f"recipes.{row.recipe}", variant, *shlex.split(row.flags), *own, *flags]
-    if not (out / "result.json").exists():
+    # What the flags stand for counts too, so that a changed recipe is trained again.
+    pinned = lookup.find(row.recipe, variant).origin
+    identity, stamp = json.dumps([command[2:], pinned and pinned.pinned]), out / "command.json"
+    if not (out / "result.json").exists() or (stamp.exists() and stamp.read_text() != identity):
         shutil.rmtree(out, ignore_errors=True)  # a resumed run would have set up twice
         print(shlex.join(command[2:]), flush=True)
         done = subprocess.run(
@@ -33,6 +37,7 @@ def train(row: Row, words: str, flags: Sequence[str], out: Path) -> dict[str, An
         if done.returncode:
             sys.exit(done.stderr)
         shutil.rmtree(out / "checkpoints", ignore_errors=True)
+        stamp.write_text(identity)
     return json.loads((out / "result.json").read_text())
 
 

@@ -203,7 +203,8 @@ class ImageRecipe(Recipe):
         if _networks.FAMILIES.get(model) != _networks.FAMILIES.get(pinned.get("model", model)):
             if not _networks.FAMILIES.get(model, "").startswith("models.resnet"):
                 yield Change("init", "model", "the network's own")
-            yield Change("dropout", None, "the network's own")
+            for name in ("dropout", "drop_path"):
+                yield Change(name, None, "the network's own")
         if self.is_pinned("image_size"):
             size = _networks.usual_size(model, size)
             yield Change("image_size", size, "the network's own")

@@ -31,7 +31,9 @@ def fast() -> ImageRecipe:
     """Ours, with the same network: Muon on filters of fixed norm, and pictures that start small."""
     resizing = ProgressiveResizing(initial_scale=0.5, delay_fraction=0.1, finetune_fraction=0.0, size_increment=8)
     algorithms = (LabelSmoothing(smoothing=0.1), resizing)
-    return fast_classifier(baseline(), duration="40ep", batch_size=512, lr=0.045, adamw_lr=0.006, shift=2, algorithms=algorithms)
+    return fast_classifier(
+        baseline(), duration="40ep", batch_size=512, lr=0.045, adamw_lr=0.006, shift=2, algorithms=algorithms
+    )
 
 
 @vivace.variant

@@ -37,4 +37,7 @@ def test_missing_data_is_downloaded_once_and_arranged(tmp_path, monkeypatch):
     found = sources.find("imagenette")
     (tmp_path / "all.tgz").unlink()
     assert sources.find("imagenette") == found
-    assert sorted(str(path.relative_to(found)) for path in found.rglob("*.JPEG")) == ["train/n01/a.JPEG", "val/n01/a.JPEG"]
+    assert sorted(str(path.relative_to(found)) for path in found.rglob("*.JPEG")) == [
+        "train/n01/a.JPEG",
+        "val/n01/a.JPEG",
+    ]

@@ -111,3 +111,11 @@ def test_a_fast_variant_fine_tunes_without_overwriting_or_shaking_the_weights(tm
     assert not any(algorithm.initialises for algorithm in fast.algorithms)
     assert (fast.optimizer, fast.optimizer_options) == (mild.optimizer, {})
     assert fast.lr / fast.batch_size == pytest.approx(mild.lr / mild.batch_size)
+
+
+def test_optimizer_options_join_the_recipes_own_unless_the_optimizer_is_given_too():
+    def options(*flags):
+        return parse(resnet20_cifar10, ["fast", *flags]).recipe.optimizer_options
+
+    assert options("--optimizer-options", "ns_steps", "5") == {**options(), "ns_steps": 5}
+    assert options("--optimizer", "sgd", "--optimizer-options", "nesterov", "True") == {"nesterov": True}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -93,7 +94,10 @@ class Rules:
             return
         if "optimizer" in self.chosen:
             return
-        baseline = settings.flatten(lookup.find(origin.module))
+        baseline = settings.flatten(published := lookup.find(origin.module))
+        if origin.recorded:  # the baseline's settings suit its own case, not that of the earlier run
+            self.recipe = replace(self.recipe, pinned_samples=published.pinned_samples)
+            self.pinned["duration"] = baseline["duration"]
         for setting in (*OPTIMIZER_SETTINGS, "batch_size"):
             self.change(setting, baseline[setting], "the baseline's, for pretrained weights")
             self.pinned[setting] = baseline[setting]

@@ -67,6 +67,7 @@ def test_whitened_patches_have_unit_covariance_and_both_signs():
         (lambda: vit.ViT(3, width=64, depth=4, image_size=32), 2),
         (lambda: timm.create_model("test_vit", img_size=32), 4),
         (lambda: timm.create_model("test_efficientnet"), None),
+        (lambda: timm.create_model("resnetv2_18"), 5),
     ],
 )
 def test_skipping_blocks_that_are_the_identity_changes_nothing_and_gives_them_no_gradient(make, count):

@@ -71,3 +71,9 @@ def test_itself_a_halved_schedule_and_a_known_sleep():
     assert itself["verdict"] == halved["verdict"] == "cannot tell"
     assert halved["speedup"] == pytest.approx(1, abs=0.1)
     assert (slowed["verdict"], slowed["speedup"]) == ("slower", pytest.approx(0.5, abs=0.08))
+
+
+@pytest.mark.long
+def test_another_number_of_devices_is_refused():
+    with pytest.raises(vivace.VivaceError, match="processes: 1 and 2"):
+        vivace.compare("toy.py", "toy.py --devices 2")

@@ -45,7 +45,7 @@ def trained(monkeypatch):
             return [{"value": 0.01}] * len(arguments)
         words, clock.now = arguments[0][1], clock.now + OVERHEAD
         duration = last(words, "--duration", "8ep")
-        value = {"record": record_of(duration, fingerprint=last(words, "--data", "data"), holdout=None)}
+        value = {"record": record_of(duration, fingerprint=last(words, "--data", "data")[:5], holdout=None)}
         value |= {"result": result_of(accuracy_after(0), 0, 0), "seconds": 10 * parse(duration)[0]}
         return [{"value": value | dict.fromkeys(("scoring_seconds", "setup_seconds", "rehearsal_seconds"), 0)}]
 
@@ -111,7 +111,7 @@ def test_the_whole_comparison_fits_its_budget(trained, budget):
 
 def test_every_side_gets_the_same_search_on_held_out_data(trained):
     found = vivace.compare(BASE, f"{BASE} --width 2", seeds=1, search_lr=True, quiet=True)
-    assert trained.runs[:6] == [(side, f"lr-{lr}") for side in "AB" for lr in ("0.1", "0.0333333", "0.3")]
+    assert trained.runs[:6] == [(side, f"lr-times-{factor}") for side in "AB" for factor in (1, 0.33, 3)]
     assert all("--lr 0.3 " in run["command"] for side in found["sides"] for run in side["runs"])
     assert "a tenth of the training data" in found["notes"][0]
 
@@ -144,3 +144,16 @@ def test_a_recipe_changed_in_python_reaches_its_process_whole():
 def test_the_plan_carries_a_format(trained):
     vivace.compare(BASE, BASE, seeds=1, out="out", quiet=True)
     assert files.read_json(Path("out/plan.json"))["format"] == files.FORMAT
+
+
+def test_no_credential_is_kept_or_shown_and_a_renewed_one_resumes(trained, capsys):
+    for secret in ("sesame1", "sesame2"):
+        url = f"https://me:{secret}@127.0.0.1/data?signature={secret}"
+        vivace.compare(BASE, f"{BASE} --data {url}", data=url, seeds=1)
+    written = [path.read_text() for path in Path("runs").rglob("*") if path.is_file()]
+    assert len(trained.runs) == 6
+    assert not any("sesame" in text for text in [*written, capsys.readouterr().out])
+
+
+def test_options_that_differ_are_listed(trained):
+    assert vivace.compare(BASE, f"{BASE} --workers 4", seeds=1, quiet=True)["differences"] == {"workers": [None, 4]}

@@ -59,6 +59,8 @@ def parse_flags(flags: Mapping[str, Flag], argv: Sequence[str], prog: str, descr
         # A bare None would leave `--compile` wanting a value.
         kind, default = (bool, False) if flag.kind == bool | None else (flag.kind, flag.default)
         hint = "" if flag.default is None or flag.default == () else None
+        if isinstance(default, Mapping) and default:  # tyro would make a flag of each key
+            default, hint = {}, f"(default: {as_flag(name, dict(default)).partition(' ')[2]})"
         argument = tyro.conf.arg(name=name, help=flag.help, help_behavior_hint=hint)
         fields.append(
             (
@@ -76,4 +78,7 @@ def parse_flags(flags: Mapping[str, Flag], argv: Sequence[str], prog: str, descr
     )
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
     typed |= {re.sub(r"(^|\.)no_", r"\1", name) for name in typed}
-    return {name: getattr(parsed, f"flag{index}") for index, name in enumerate(flags) if name in typed}
+    given = {name: getattr(parsed, f"flag{index}") for index, name in enumerate(flags) if name in typed}
+    if "optimizer_options" in given and "optimizer" not in given:
+        given["optimizer_options"] = {**flags["optimizer_options"].default, **given["optimizer_options"]}
+    return given

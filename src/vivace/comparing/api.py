@@ -3,10 +3,9 @@
 import dataclasses
 import fcntl
 import hashlib
-import json
 import shlex
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from vivace import files
 from vivace.cli.flags import as_flag
 from vivace.comparing import children, report
 from vivace.comparing.race import Race
-from vivace.comparing.sides import Side, ablations, as_text, side_named
+from vivace.comparing.sides import Side, ablations, as_text, public, side_named
 from vivace.comparing.summary import summarize
 from vivace.comparing.terms import Terms
 from vivace.errors import check, printable
@@ -40,7 +39,7 @@ def compare(*recipes: Recipe | Path | str, flags: Sequence[str] | str = (), **te
         if not chosen.quiet:
             print(printable(text), flush=True)
 
-    what = json.dumps([names, flags, chosen.data, chosen.duration, chosen.lengths, chosen.budget, chosen.search_lr])
+    what = command_of(names, flags, dataclasses.replace(chosen, seeds=Terms.seeds, price=None))
     out = Path(chosen.out or f"runs/compare-{hashlib.sha256(what.encode()).hexdigest()[:8]}").expanduser()
     refuse_strangers(out)
     race = Race(sides, chosen, say)
@@ -75,8 +74,8 @@ def sides_of(names: Sequence[str], flags: Sequence[str], terms: Terms) -> list[S
 
 def command_of(names: Sequence[str], flags: Sequence[str], terms: Terms) -> str:
     changed = {name: value for name, value in dataclasses.asdict(terms).items() if value != getattr(Terms, name)}
-    own = [as_flag(name, value) for name, value in changed.items() if name != "quiet"]
-    return " ".join(filter(None, [shlex.join(["vivace", "compare", *names]), *own, shlex.join(flags)]))
+    own = [word for name, value in changed.items() if name != "quiet" for word in shlex.split(as_flag(name, value))]
+    return public(["vivace", "compare", *names, *own, *flags])
 
 
 def refuse_strangers(out: Path) -> None:
@@ -89,7 +88,7 @@ def refuse_strangers(out: Path) -> None:
 
 
 @contextmanager
-def claimed(out: Path, say: Any) -> Iterator[int]:
+def claimed(out: Path, say: Callable[[str], None]) -> Iterator[int]:
     """Each run inherits the lock, so one that outlives a killed comparison ends before the next is timed."""
     with files.writing(out):
         out.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from vivace.errors import check
+from vivace.urls import redact
 
 INSIDE = "VIVACE_COMPARING"
 
@@ -39,13 +40,17 @@ def refuse_nesting() -> None:
 
 def python(arguments: Sequence[str], keep_open: Sequence[int] = ()) -> tuple[str | None, str]:
     """Run Python. Return why it failed, or None, and all that it printed."""
-    with tempfile.TemporaryFile("w+", errors="replace") as output, stopping_on_sigterm():
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as output,
+        tempfile.TemporaryDirectory(prefix="vivace-compiled-") as compiled,
+        stopping_on_sigterm(),
+    ):
         child = subprocess.Popen(
             [sys.executable, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=os.environ | {INSIDE: "1"},
+            env=os.environ | {INSIDE: "1", "TORCHINDUCTOR_CACHE_DIR": compiled},  # each run pays for compiling
             pass_fds=keep_open,
         )
         try:
@@ -55,7 +60,7 @@ def python(arguments: Sequence[str], keep_open: Sequence[int] = ()) -> tuple[str
             child.wait()
             raise KeyboardInterrupt("Stopped. Run the same command to resume the comparison.") from None
         output.seek(0)
-        text = output.read()
+        text = redact(output.read())
     if status < 0:
         return f"It was ended by {signal.Signals(-status).name}.", text
     lines = text.strip().splitlines() or [f"It ended with status {status}."]

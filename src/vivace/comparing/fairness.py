@@ -8,6 +8,7 @@ from vivace.comparing.terms import Terms
 from vivace.errors import VivaceError, check, unknown
 
 HARDWARE = ("device", "processes", "gpu", "cpu", "cpu_capability", "cores")
+PARTS = ("settings", "options", "cooperation", "choices")
 LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|bits_per|(^|_)(mse|mae|rmse|wer|cer)($|_)")
 
 
@@ -69,9 +70,10 @@ def common_metric(facts: Sequence[Facts], terms: Terms) -> Metric:
 
 
 def differences(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """Each setting, choice or library version that is not the same in all records, with its value in each."""
+    """Each setting, option, choice or library version that is not the same in all records, with its value in each."""
     flat = [
-        {"recipe": record.get("recipe"), **record.get("settings", {}), **record.get("choices", {})}
+        {"recipe": record.get("recipe"), "parallel": record.get("parallel")}
+        | {name: value for part in PARTS for name, value in record.get(part, {}).items()}
         | {f"{name} version": version for name, version in record.get("versions", {}).items()}
         for record in records
     ]

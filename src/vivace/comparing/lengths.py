@@ -26,7 +26,7 @@ def wanted(sides: Sequence[Side], metric: Metric, target: float | None) -> Itera
         both, seeds = (pair.first, pair.second), len(pair.first.seconds)
         # The interval leaves out each seed in turn, so those curves must meet too.
         for trials in [both, *([side.without(seed) for side in both] for seed in range(seeds) if seeds > 1)]:
-            reading = stats.read(trials[0], trials[1], goal, pair.same_steps)
+            reading = stats.read(trials[0], trials[1], goal, pair.same_work)
             for side, own, seconds in zip(match, trials, reading.seconds, strict=True):
                 steps = min(run.result["steps"] for run in side.finished())
                 if seconds is None and stats.Curve.of(own).quality[0] >= reading.target and steps > FEWEST_STEPS:

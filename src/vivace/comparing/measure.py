@@ -27,7 +27,9 @@ from vivace.recipe import Builtin
 from vivace.rehearsal import rehearse
 from vivace.setup import Setup, place
 from vivace.source import Request
+from vivace.tasks import CausalLM
 from vivace.trained import open_run
+from vivace.urls import redact
 
 SECONDS_OF_TIMING = 0.3
 
@@ -43,8 +45,10 @@ def rehearsal(target: str, words: list[str]) -> dict[str, Any]:
         scored = score(setup.model, task, val, setup.machine, choices.precision, choices.microbatch, 0, most_batches=2)
         scoring = (time.perf_counter() - rehearsed) * len(batches) / min(2, len(batches))
         monitor = {"metric": task.monitor, "higher_is_better": task.higher_is_better}
+        record = setup.record(choices)
+        record["hardware"]["processes"] = command.devices
         return {
-            "record": setup.record(choices),
+            "record": record,
             "result": {**(scored or {}), "eval_samples": sum(map(len, batches)), "monitor": monitor},
             "seconds": seconds,
             "scoring_seconds": scoring,
@@ -63,6 +67,8 @@ def latency(run: str, file: str | None) -> float:
     val = recipe.load_data(Builtin(data["source"]) if data["builtin"] else data["source"], data["info"]).val
     batch = val.finish(to_device(val.fetch(Request(val.eval_batches(1)[0][:1], val.plan)), machine.device))
     model, task = place(model, machine, Options()), recipe.make_task(data["info"]).to(machine.device).eval()
+    if isinstance(task, CausalLM):
+        task.fused = False  # or the output layer would be left to the loss
     times: list[float] = []
     with process.tuned(record["choices"]["threads"]):
         while len(times) < 5 or sum(times[1:]) < SECONDS_OF_TIMING:
@@ -79,7 +85,7 @@ def answer(job: str, arguments: list[Any]) -> dict[str, Any]:
         return {"value": rehearsal(*arguments) if job == "rehearsal" else latency(*arguments)}
     except Exception as error:  # one side's fault must not end the others
         is_refusal = is_bad_input(error) and not isinstance(error, Diverged)
-        return {"error": str(error) if is_bad_input(error) else repr(error), "bad_input": is_refusal}
+        return {"error": redact(str(error) if is_bad_input(error) else repr(error)), "bad_input": is_refusal}
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import shlex
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -12,17 +11,21 @@ from typing import Any
 from vivace import files, settings
 from vivace.comparing import children, lengths
 from vivace.comparing.fairness import Facts, common_metric
-from vivace.comparing.sides import Run, Side
+from vivace.comparing.sides import Run, Side, public
 from vivace.comparing.terms import Terms
 from vivace.comparing.words import span
 from vivace.duration import parse
 from vivace.errors import VivaceError, check
-from vivace.run_folder import RunFolder
+from vivace.run_folder import RunFolder, run_record
 
 LR_FACTORS = (1, 1 / 3, 3)
 # A resumed run has set up twice, which only a long one can ignore.
 SECONDS_WORTH_RESUMING = 300
 SPARE_SHARE = 0.15  # of a budget, for added lengths and slow moments
+
+
+def rate_flags(own: dict[str, Any], factor: float) -> list[str]:
+    return ["--lr", f"{own['lr'] * factor:.6g}", "--batch-size", str(own["batch_size"])]
 
 
 class Race:
@@ -31,19 +34,19 @@ class Race:
         self.notes: list[str] = []
         self.surveys: dict[str, dict[str, Any]] = {}
         facts = [Facts(str(run.path), run.record, run.result) for side in sides for run in side.finished()]
-        for side in (side for side in sides if side.target):
-            if survey := self.rehearse(side):
-                self.surveys[side.letter] = survey
-                facts.append(Facts(side.name, survey["record"], survey["result"]))
+        self.racers = [side for side in sides if side.target and self.rehearse(side)]
+        self.fetch_alike()
+        facts += [
+            Facts(side.name, *map(self.surveys[side.letter].__getitem__, ("record", "result"))) for side in self.racers
+        ]
         failures = [f"{side.name}: {run.error}" for side in sides for run in side.runs if run.error]
         check(facts, "\n".join(["No side has a run that works.", *failures]))
         self.metric = common_metric(facts, terms)
-        self.racers = [side for side in sides if side.letter in self.surveys]
         given = sorted({run.seed for side in sides if not side.target for run in side.runs})
         fresh = (seed for seed in itertools.count(1) if seed not in given)
         self.seeds = list(itertools.islice(itertools.chain(given, fresh), terms.seeds))
 
-    def rehearse(self, side: Side) -> dict[str, Any] | None:
+    def rehearse(self, side: Side) -> bool:
         self.say(f"Trying {side.name}")
         began = time.monotonic()
         (answer,) = children.measure("rehearsal", [(side.target, side.words)])
@@ -51,16 +54,30 @@ class Race:
             raise VivaceError(f"{side.name}: {answer['error']}")
         if "error" in answer:
             side.runs.append(Run(Path(), "its rehearsal", 0, error=answer["error"]))
-            return None
+            return False
         survey = answer["value"]
         starting = time.monotonic() - began - survey["rehearsal_seconds"] - survey["setup_seconds"]
         # The first set-up may have filled caches, so it says little about the later ones.
-        return survey | {"overhead": starting + min(survey["setup_seconds"], 5) + survey["scoring_seconds"]}
+        survey["overhead"] = starting + min(survey["setup_seconds"], 5) + survey["scoring_seconds"]
+        self.surveys[side.letter] = survey
+        return True
+
+    def fetch_alike(self) -> None:
+        """Streamed text is fetched as far as a run needs it, and validated on a part of that. All must get the same."""
+        fetched = {}
+        for side in self.racers:
+            data = self.surveys[side.letter]["record"]["data"]
+            if data["info"].get("stream_tokens") and not (data["builtin"] or Path(data["source"]).exists()):
+                fetched[side.letter] = data["info"]["stream_tokens"]
+        for side in (side for side in self.racers if side.letter in fetched):
+            side.words = [*side.words, "--stream-tokens", str(max(fetched.values()))]
+            if fetched[side.letter] < max(fetched.values()):
+                self.rehearse(side)
 
     def identity(self, side: Side) -> dict[str, Any]:
         record, file = self.surveys[side.letter]["record"], Path(side.target or "")
         code = hashlib.sha256(file.read_bytes()).hexdigest()[:16] if file.suffix == ".py" else None
-        about = {"command": shlex.join(side.command()), "data": record["data"]["fingerprint"], "the file's hash": code}
+        about = {"command": public(side.command()), "data": record["data"]["fingerprint"], "the file's hash": code}
         hardware = {key: value for key, value in record["hardware"].items() if key != "memory_gib"}
         return about | record["settings"] | hardware
 
@@ -136,7 +153,7 @@ class Race:
         folder, diverged = RunFolder(run.path), self.state(side)["diverged"]
         own = ["--duration", run.length, "--seed", str(run.seed), "--eval-every", "100dur", "--out", str(run.path)]
         command = side.command(*flags, *own)
-        run.command, run.error = shlex.join(["python", *command]), diverged.get(run.path.name)
+        run.command, run.error = public(["python", *command]), diverged.get(run.path.name)
         if run.error or folder.result.exists():
             return run if run.error else run.load()
         if seconds < SECONDS_WORTH_RESUMING:
@@ -159,19 +176,24 @@ class Race:
         """The flags of the best of three rates. They are tried with a seed of their own, and on held-out data."""
         share, trials = self.search_share(), list[tuple[list[str], float | None]]()
         record = self.surveys[side.letter]["record"]
-        held_out = ["--holdout", "0.1"] if record["settings"].get("holdout", 1) is None else []
+        # Where the validation split is itself cut from the training data, --holdout would cut the same pictures.
+        cuts = record["settings"].get("holdout", 1) is None and not record["data"]["info"].get("held_out")
+        held_out, flags, own = ["--holdout", "0.1"] * cuts, [], record["settings"]
         for factor in LR_FACTORS:
-            # The batch is fixed too: if it followed each length, the rate would no longer suit it.
-            flags = ["--lr", f"{record['settings']['lr'] * factor:.6g}"]
-            flags += ["--batch-size", str(record["settings"]["batch_size"])]
-            run = self.run_at(side, share, 0, f"lr-{flags[1]}")
+            run = self.run_at(side, share, 0, f"lr-times-{factor:.2g}")
+            # The first trial's rate and batch follow its length. They are then fixed, so that they stay suited.
+            flags = rate_flags(own, factor) if factor != 1 else []
             run = self.train(side, run, self.expected(side, share), [*flags, *held_out])
-            trials.append((flags, run.score(self.metric.name)))
+            if factor == 1:
+                own = (run_record(str(run.path)) or record)["settings"]
+            trials.append((flags or rate_flags(own, 1), run.score(self.metric.name)))
         scored = [(self.metric.sign * score, flags) for flags, score in trials if score is not None]
         best = max(scored, key=lambda trial: trial[0])[1] if scored else []
         listed = ", ".join(f"{flags[1]}: {'failed' if score is None else f'{score:.4f}'}" for flags, score in trials)
         split = "a tenth of the training data" if held_out else "the validation data, with a seed of its own"
         self.notes.append(f"{side.letter} tried these learning rates on {split}, and kept the best: {listed}.")
+        chosen = self.state(side).setdefault("tuned", best)
+        check(chosen == best, f"{self.out} was tuned for another --metric. Give another --out.")
         return best
 
     def missing(self, seeds: Sequence[int]) -> list[tuple[Side, float, Run]]:

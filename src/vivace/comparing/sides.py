@@ -13,12 +13,18 @@ from typing import Any
 
 from vivace import files, lookup, settings
 from vivace.cli.flags import as_flag
-from vivace.cli.train import parse
+from vivace.cli.train import Command, parse
 from vivace.errors import VivaceError, check
 from vivace.recipe import Recipe
 from vivace.run_folder import RunFolder
+from vivace.urls import is_url, redact
 
 SET_BY_COMPARE = ("--out", "--seed", "--check", "--time-loader", "--help", "-h")
+
+
+def public(words: Sequence[str]) -> str:
+    """A command to show or to keep, with no credential in it."""
+    return shlex.join(map(redact, words))
 
 
 @dataclass
@@ -50,9 +56,12 @@ class Side:
     ablates: str | None = None  # the algorithm that it goes without
     letter: str = ""
 
-    def recipe(self) -> Recipe:
+    def parsed(self) -> Command:
         assert self.target
-        return parse(lookup.module_named(self.target), self.words).recipe
+        return parse(lookup.module_named(self.target), self.words)
+
+    def recipe(self) -> Recipe:
+        return self.parsed().recipe
 
     def command(self, *flags: str) -> list[str]:
         """What follows `python`."""
@@ -122,11 +131,14 @@ def as_text(recipe: Recipe) -> str:
     }
     changes = {flag: names for flag, names in changes.items() if names}
     changes |= {k: v for k, v in own.items() if k != "algorithms" and (k not in pinned or v != pinned[k])}
+    if "optimizer_options" in changes:  # alone, they would be added to the pinned ones
+        changes["optimizer"] = own["optimizer"]
     return " ".join([shlex.quote(f"{target}:{origin.variant}"), *(as_flag(*change) for change in changes.items())])
 
 
 def side_named(text: str, shared: Sequence[str]) -> Side:
     """`shared` holds the flags for all sides. A side's own flags come after them, and so win."""
+    check(not is_url(text), "Finished runs must be on this machine. Copy them here, and give their folder.")
     file = text.partition(":")[0]
     if not file.endswith(".py") and (runs := finished_runs(text)):
         return Side(text, runs=runs)
@@ -139,10 +151,8 @@ def side_named(text: str, shared: Sequence[str]) -> Side:
     for word in [*shared, *own]:
         check(word.partition("=")[0] not in SET_BY_COMPARE, f"A comparison sets {word} itself. Leave it out.")
     module = lookup.module_named(target)
-    origin = lookup.make_variant(module, variant or None).origin
-    assert origin
-    target = target if target.endswith(".py") else module.__name__
-    side = Side(text.removeprefix("recipes."), target, [origin.variant, *shared, *own])
+    target = os.path.expanduser(target) if target.endswith(".py") else module.__name__
+    side = Side(redact(text.removeprefix("recipes.")), target, [*filter(None, [variant]), *shared, *own])
     side.recipe()  # refuses bad flags
     return side
 
@@ -164,7 +174,7 @@ def without(words: Sequence[str], algorithm: str) -> list[str]:
         groups += [[]] * word.startswith("--")
         groups[-1] = [*groups[-1], *(word.split("=", 1) if word.startswith("--add=") else [word])]
     kept, was_added = [], False
-    for flag, *values in groups:
+    for flag, *values in filter(None, groups):
         if flag == "--add":
             others = [value for value in values if settings.Algorithm.named(value).name != algorithm]
             was_added |= others != values

@@ -56,10 +56,10 @@ class Reading(NamedTuple):
         return first / second if first and second else None
 
 
-def read(first: Trials, second: Trials, target: float | None = None, same_steps: bool = False) -> Reading:
+def read(first: Trials, second: Trials, target: float | None = None, same_work: bool = False) -> Reading:
     """Each side's time to the target, which is by default the best quality that both reach."""
     a, b = Curve.of(first), Curve.of(second)
-    if target is None and same_steps and np.array_equal(first.quality, second.quality):
+    if target is None and same_work and np.array_equal(first.quality, second.quality):
         # The same work with the same results: its time compares even where the curve is flat or a single point.
         return Reading(a.quality[-1], (geometric_mean(first.seconds[:, -1]), geometric_mean(second.seconds[:, -1])))
     target = min(a.quality[-1], b.quality[-1]) if target is None else target
@@ -90,16 +90,16 @@ class Estimate(NamedTuple):
     more_seeds: int | None = None
 
 
-def estimate(first: Trials, second: Trials, target: float | None = None, same_steps: bool = False) -> Estimate:
+def estimate(first: Trials, second: Trials, target: float | None = None, same_work: bool = False) -> Estimate:
     """How many times as fast the second is. The interval is a jackknife over seeds, which stay paired."""
-    reading, count = read(first, second, target, same_steps), len(first.seconds)
+    reading, count = read(first, second, target, same_work), len(first.seconds)
     if reading.speedup is None:
         lowest, highest = zip(*(Curve.of(side).quality[[0, -1]] for side in (first, second)), strict=True)
         missed = min(highest) < (max(lowest) if target is None else target)
         return Estimate(reading, "not reached" if missed else "cannot tell")
     if count < 2:
         return Estimate(reading, "cannot tell")
-    ratios = [read(first.without(seed), second.without(seed), target, same_steps).speedup for seed in range(count)]
+    ratios = [read(first.without(seed), second.without(seed), target, same_work).speedup for seed in range(count)]
     if None in ratios:
         return Estimate(reading, "cannot tell")
     spread = (count - 1) * float(np.log(np.array(ratios, float)).std(ddof=1))  # of one seed's log ratio

@@ -1,5 +1,6 @@
 """The contents of compare.json. Every other form of the report is made from it."""
 
+import json
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -79,7 +80,7 @@ def judge(first: Side, second: Side, metric: Metric, terms: Terms) -> dict[str, 
     if not (pair := paired((first, second), metric)):
         return about | {"verdict": "failed", "speedup": None, "interval": None}
     goal = None if terms.target is None else metric.sign * terms.target
-    found = stats.estimate(pair.first, pair.second, goal, pair.same_steps)
+    found = stats.estimate(pair.first, pair.second, goal, pair.same_work)
     gain, gain_interval = stats.t_interval(metric.sign * (pair.second.quality[:, -1] - pair.first.quality[:, -1]))
     seconds = found.reading.seconds
     return about | {
@@ -101,7 +102,11 @@ def summarize(sides: Sequence[Side], metric: Metric, terms: Terms, notes: Sequen
     described = [describe_side(side, metric, timed.get(side.letter)) for side in sides]
     judged = [judge(first, second, metric, terms) for first, second in matches(sides)]
     records = [next((run.record for run in [*side.longest(), *side.runs] if run.record), {}) for side in sides]
-    for side, about in zip(sides, described, strict=True):
+    for side, about, record in zip(sides, described, records, strict=True):
+        if record and side.target:
+            record["options"] = json.loads(json.dumps(side.parsed().options, default=str))
+        if record.get("settings", {}).get("schedule") == "constant":
+            notes.append(f"The rate of {side.letter} never decays, which often costs quality. Try --schedule linear.")
         if failed := sum(run["status"] == "failed" for run in about["runs"]):
             notes.append(f"{failed} of the {len(side.runs)} runs of {side.letter} failed, and are left out.")
         if about["loader_is_the_limit"]:

@@ -33,7 +33,7 @@ def trials_of(grid: Grid, metric: Metric) -> Trials:
 class Pair(NamedTuple):
     first: Trials
     second: Trials
-    same_steps: bool
+    same_work: bool  # the same steps gave the same scores, on every metric
 
 
 def paired(sides: Sequence[Side], metric: Metric) -> Pair | None:
@@ -43,8 +43,8 @@ def paired(sides: Sequence[Side], metric: Metric) -> Pair | None:
         return None
     common = set.intersection(*({row[0].seed for row in grid} for grid in grids))
     grids = [sorted(grid, key=lambda row: row[0].seed not in common)[: min(map(len, grids))] for grid in grids]
-    steps = [[run.result["steps"] for run in grid[0]] for grid in grids]
-    return Pair(trials_of(grids[0], metric), trials_of(grids[1], metric), steps[0] == steps[1])
+    work = [[(run.result["steps"], run.result["metrics"]) for run in grid[0]] for grid in grids]
+    return Pair(trials_of(grids[0], metric), trials_of(grids[1], metric), work[0] == work[1])
 
 
 def matches(sides: Sequence[Side]) -> list[tuple[Side, Side]]:

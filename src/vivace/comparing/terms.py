@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from vivace.duration import parse
 from vivace.errors import check
+from vivace.urls import is_url
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,7 @@ class Terms:
     """Print nothing but errors."""
 
     def __post_init__(self) -> None:
+        check(not is_url(self.out), "A comparison is kept on this machine. Give --out a folder, not a URL.")
         check(1 <= self.seeds <= 1000, f"--seeds must be from 1 to 1000, not {self.seeds}.")
         check(
             self.lengths and all(0 < share <= 1 for share in self.lengths),

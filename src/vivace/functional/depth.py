@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vivace.functional.stochastic_depth import branch_ends, is_resnet_block
+from vivace.functional.stochastic_depth import branch_ends
+
+
+def has_plain_shortcut(block: nn.Module) -> bool:
+    projection, shortcut = getattr(block, "downsample", None), getattr(block, "shortcut", nn.Identity())
+    return isinstance(projection, nn.Identity | None) and isinstance(shortcut, nn.Identity)
 
 
 def skippable_blocks(model: nn.Module) -> list[nn.Module]:
@@ -19,11 +24,8 @@ def skippable_blocks(model: nn.Module) -> list[nn.Module]:
     blocks = [
         block
         for index, block in enumerate(blocks)
-        if (
-            isinstance(block.downsample, nn.Identity | None)
-            if is_resnet_block(block)
-            else len(branch_ends(block)) == 1 or 0 < index < len(blocks) - 1
-        )
+        if has_plain_shortcut(block)
+        and (len(branch_ends(block)) == 1 or 0 < index < len(blocks) - 1)
         and not type(block).__module__.startswith("transformers")  # whose blocks return other things than they take
     ]
     return blocks[::2] + blocks[1::2]
