@@ -109,19 +109,25 @@ class Looped(nn.Module):
 
 def nms_within_classes(boxes: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Tensor:
     """Each class is moved far from the others. Unlike torchvision's, this never asks how many boxes there are."""
-    far = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1
-    return ops.nms(boxes + far * labels[:, None], scores, threshold)
+    # An exported nms asserts that it keeps two boxes, so it gets two more, outside the picture.
+    spare = boxes.new_tensor([[-2, -2, -1, -1], [-4, -4, -3, -3]])
+    far = torch.cat([boxes, spare]).max() + 1
+    kept = ops.nms(torch.cat([boxes + far * labels[:, None], spare]), torch.cat([scores, spare[:, 0]]), threshold)
+    return kept[kept < boxes.shape[0]]
 
 
-def length(value: Any) -> int:
-    return value.shape[0] if isinstance(value, Tensor) else len(value)
+def with_empty_proposals(rpn: Any, inputs: Any, outputs: Any) -> Any:
+    """The exporter must know how many there are. Boxes with no area are dropped again at the end."""
+    most = rpn.post_nms_top_n()
+    return [torch.cat([boxes, boxes.new_zeros(most, 4)])[torch.arange(most)] for boxes in outputs[0]], outputs[1]
 
 
 def save_program(model: Padded, feed: Feed, axes: Mapping[int, str], path: Path) -> None:
-    # In these two places torchvision makes a Python number of a count of boxes, which torch.export refuses.
+    # torchvision branches on counts of boxes, which torch.export refuses.
     with (
         mock.patch.object(ops.boxes, "batched_nms", nms_within_classes),
-        mock.patch.object(ops.poolers, "len", length, create=True),
+        getattr(model.detector, "rpn", nn.Identity()).register_forward_hook(with_empty_proposals),
     ):
         one = torch.export.export(model, (feed["pixel_values"][0], feed["min_score"]))
     torch.export.save(graphs.trace(Looped(one), feed, axes), path)
+    graphs.open_program(path)(feed["pixel_values"][:1], torch.tensor(1.0))  # it must run where it finds nothing, too
