@@ -51,7 +51,7 @@ def score(
     sums: list[Tensor | float] = [0.0, 0.0]
     # Each pass through a sharded network needs every process. One that has run out repeats a batch, unscored.
     in_step = any(map(shards.is_sharded, model.parameters()))
-    passes = mine + batches[:1] * (in_step and len(mine) * machine.world < len(batches))
+    passes = [*mine, batches[0]] if in_step and len(mine) * machine.world < len(batches) else mine
     fetched = fetch_all(source, [Request(indices, source.plan) for indices in passes], workers, machine)
     for index, batch in enumerate(fetched):
         if machine.largest(bool(stopped()))[0] if in_step else stopped():

@@ -70,7 +70,7 @@ class Stage:
         data = torch.frombuffer(self.memory, dtype=torch.uint8)[8 + len(header) :]
         for name, entry in entries.items():
             if (tensor := tensors[name].detach()).numel():
-                data[slice(*entry["data_offsets"])].view(tensor.dtype).view(tensor.shape).copy_(tensor)  # type: ignore[misc]
+                data[slice(*entry["data_offsets"])].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def write(self, path: Path) -> None:
         with files.replacing(path) as draft:

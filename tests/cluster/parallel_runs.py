@@ -154,6 +154,7 @@ def features():
 
     skipping = replace(Pictures(), algorithms=(algorithms.GhostBatchNorm(),))
     note("refusals", [refusal(skipping, sync_batch_norm=True), refusal(Text(), sync_batch_norm=True)])
+    note("selecting", refusal(Text(algorithms=(algorithms.SelectiveBackprop(),)), **FSDP))
 
 
 def every_optimizer():

@@ -18,6 +18,8 @@ from toys import fit_scale, plain_sgd, same_weights, saved_weights, tokens
 
 import vivace
 from vivace import checkpoint
+from vivace.build import build_model
+from vivace.parallel.fsdp import build_on_meta
 from vivace.run_folder import RunFolder
 
 BOTH = pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
@@ -163,7 +165,12 @@ def test_what_cannot_work_is_refused_before_there_is_a_run(runs):
     ghost, text = read(runs[2] / "refusals-0.json")
     assert "ghost_batch_norm" in ghost
     assert "no BatchNorm" in text
+    assert "--remove selective_backprop" in read(runs[2] / "selecting-0.json")
     assert not (runs[2] / "refused").exists()
+    with pytest.raises(vivace.VivaceError, match="Leave --meta-init out"):
+        build_on_meta(lambda: build_model(Text(algorithms=(vivace.algorithms.WeightNorm(),)), {}))
+    with pytest.raises(vivace.VivaceError, match="bf16 or fp32"):
+        vivace.Options(parallel="fsdp", precision="fp16")
 
 
 def test_a_check_counts_all_shards(runs):

@@ -25,7 +25,7 @@ class SumOverProcesses(torch.autograd.Function):
         return tensor
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return SumOverProcesses.apply(gradient)
 
 
@@ -87,4 +87,4 @@ def sync_batch_norm(model: nn.Module, recipe: Recipe, task: Task) -> None:
         "other for ever. Leave that or --sync-batch-norm out.",
     )
     for layer in layers:
-        layer.forward = functools.partial(torch.compiler.disable(synchronised), layer, layer.forward)
+        layer.forward = functools.partial(torch.compiler.disable(synchronised), layer, layer.forward)  # type: ignore[method-assign]

@@ -48,7 +48,7 @@ def settle_buckets(wrapper: DistributedDataParallel) -> None:
 
 
 class Replicated(Team):
-    def wrap(self, runner: nn.Module, again: bool = False) -> Any:
+    def wrap(self, runner: Any, again: bool = False) -> Any:
         how: Any = {"find_unused_parameters": self.skips, "init_sync": not again, SYNC_BUFFERS: False}
         wrapper = DistributedDataParallel(runner, **how)
         if self.options.compress_gradients:

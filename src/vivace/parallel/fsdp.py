@@ -130,10 +130,10 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def gathered(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+def gathered(model: Any) -> Iterator[tuple[str, nn.Parameter]]:
     """The whole weights that forward passes use, one block at a time. FSDP keeps these objects from step to step."""
     for prefix, module in model.named_modules():
-        if isinstance(module, FSDPModule):
+        if hasattr(module, "unshard"):
             module.unshard()
             yield from ((name, p) for name, p in module.named_parameters(prefix) if not shards.is_sharded(p))
             module.reshard()
@@ -154,7 +154,7 @@ class Sharded(Team):
     def optimizer(self, optimizer: Optimizer) -> Any:
         return ShardedOptimizer(optimizer)
 
-    def wrap(self, runner: nn.Module, again: bool = False) -> Any:
+    def wrap(self, runner: Any, again: bool = False) -> Any:
         if again:
             self.model.reset_iter_state()  # type: ignore[operator]
             self.used.clear()

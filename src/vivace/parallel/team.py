@@ -4,7 +4,6 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
 from torch.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ class Team:
     def optimizer(self, optimizer: Optimizer) -> Any:
         return optimizer
 
-    def wrap(self, runner: nn.Module, again: bool = False) -> Any:
+    def wrap(self, runner: Any, again: bool = False) -> Any:
         """What the forward pass calls. With `again`, a step was broken off in every process."""
         return runner
 
