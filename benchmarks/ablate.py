@@ -18,7 +18,7 @@ OTHERS = {
     "vit": ("--optimizer adamw --lr 0.001", "--add mixup"),
     "efficientnet": ("--optimizer adamw --lr 0.005", "--drop-path 0.2"),
     "unet": ("--optimizer adamw --lr 0.01", "--add progressive_resizing"),
-    "deeplab": ("--optimizer adamw --lr 0.002", "--dice-weight 0", "--add progressive_resizing"),
+    "deeplab": ("--optimizer muon --lr 0.01", "--dice-weight 0", "--add progressive_resizing"),
 }
 
 

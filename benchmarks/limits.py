@@ -66,12 +66,7 @@ def arithmetic() -> dict[str, Any]:
             except InterruptedError:
                 with FlopCounterMode(display=False) as counter:
                     trainer.model(torch.randn(2, 3, recipe.train_size, recipe.train_size)).sum().backward()
-        rate = (
-            counter.get_total_flops()
-            / 2
-            * batch
-            / statistics.median(b - a for a, b in itertools.pairwise(ends))
-        )
+        rate = counter.get_total_flops() / 2 * batch / statistics.median(b - a for a, b in itertools.pairwise(ends))
         found[name] = {"flops": rate, "share_of_peak": rate / found["peak_flops"]}
     return found | {"hardware": find_machine("cpu").describe(), "versions": {"torch": torch.__version__}}
 

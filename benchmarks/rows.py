@@ -38,8 +38,8 @@ ROWS = {
         "baseline --schedule cosine --warmup 0.1dur --weight-decay 1e-4 "
         "--methods channels_last label_smoothing progressive_resizing",
         ("2ep", "8ep"),
-        ("--batch-size 64 --lr 0.1", "--batch-size 64 --lr 0.2", "--batch-size 64 --lr 0.1 --shift 2"),
-        {"fast": Entrant("2ep", 4), "speedrun": Entrant("1.6ep", 10)},
+        ("--batch-size 64 --lr 0.1", "--batch-size 64 --lr 0.2", "--batch-size 64 --lr 0.2 --shift 2"),
+        {"fast": Entrant("2.4ep", 4), "speedrun": Entrant("2ep", 10)},
         seeds=3,
     ),
     "gpt2": Row(

@@ -15,6 +15,7 @@ def fast_classifier(baseline: R, adamw_lr: float, muon: dict[str, Any] | None = 
     shared: dict[str, Any] = {
         "init": "model",
         "optimizer": "muon",
+        "lr_follows": "steps",  # with their norm fixed, filters turn by the rate at each step, whatever the batch
         "momentum": 0.7,
         "betas": (0.9, 0.95),
         "eps": None,

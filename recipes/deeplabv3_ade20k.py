@@ -156,18 +156,18 @@ def hot() -> DeepLabRecipe:
 
 @variant
 def fast() -> DeepLabRecipe:
-    """Ours, with the same network: Muon, a Dice loss, and a rate that falls to zero."""
+    """Ours, with the same network: AdamW, a Dice loss, and a rate that falls to zero."""
     return replace(
         baseline(),
         duration="25ep",
         batch_size=32,
-        optimizer="muon",
-        lr=0.01,
-        momentum=0.8,
+        optimizer="adamw",
+        lr=6e-4,
+        lr_follows="steps",
+        momentum=None,
         betas=(0.9, 0.95),
-        weight_decay=0.0,
+        weight_decay=0.01,
         decay_all=False,
-        optimizer_options={"adamw_lr": 0.01, "ns_steps": 3, "block": 64},
         schedule=Linear(),
         warmup="0.02dur",
         ce_weight=0.375,

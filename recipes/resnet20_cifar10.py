@@ -41,8 +41,8 @@ def speedrun() -> ImageRecipe:
     """Ours, with a shallow network on whitened patches."""
     resizing = ProgressiveResizing(initial_scale=0.75, delay_fraction=0.65, finetune_fraction=0.35)
     algorithms = (LabelSmoothing(smoothing=0.2), resizing, Whitening(eps=5e-4))
-    sizes = {"model": "sprint_net", "duration": "8ep", "batch_size": 512, "shift": 2}
-    return fast_classifier(baseline(), lr=0.07, adamw_lr=0.015, momentum=0.6, algorithms=algorithms, **sizes)
+    recipe = fast_classifier(baseline(), lr=0.07, adamw_lr=0.015, momentum=0.6, algorithms=algorithms)
+    return replace(recipe, model="sprint_net", duration="8ep", batch_size=512, shift=2)
 
 
 @vivace.variant

@@ -90,11 +90,12 @@ def fast() -> UNetRecipe:
         duration="25000sp",
         optimizer="muon",
         lr=0.02,
+        lr_follows="steps",
         momentum=0.8,
         betas=(0.9, 0.95),
         weight_decay=0.0,
         decay_all=False,
-        optimizer_options={"adamw_lr": 0.02, "ns_steps": 3, "renormalise": True, "block": 128},
+        optimizer_options={"adamw_lr": 0.06, "ns_steps": 3, "renormalise": True, "block": 128},
         schedule=Linear(),
         warmup="0.02dur",
     )

@@ -13,6 +13,12 @@ def test_each_snippet_of_the_python_guide_runs(snippet):
     exec(snippet, {"__name__": "snippet"})
 
 
+@pytest.mark.long
+def test_the_snippet_that_compares_runs():
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/comparing.md").read_text(), re.DOTALL)[1], {})
+    assert Path("cmp/report.html").is_file()
+
+
 def test_each_link_reaches_a_file_and_a_heading():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

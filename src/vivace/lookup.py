@@ -17,7 +17,12 @@ from vivace.recipe import Origin, Recipe
 
 def zoo() -> list[str]:
     """The names of our recipe modules."""
-    found = pkgutil.iter_modules(importlib.import_module("recipes").__path__)
+    package = importlib.import_module("recipes")
+    check(
+        hasattr(package, "refuse_name_clash"),
+        f"{package.__file__} hides Vivace's own package `recipes`. Rename it, or run from another folder.",
+    )
+    found = pkgutil.iter_modules(package.__path__)
     return [f"recipes.{module.name}" for module in found if not module.name.startswith("_")]
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from vivace import settings
 from vivace.algorithms import Algorithm
@@ -65,6 +65,8 @@ class Recipe:
     """Any optimizer of vivace.optim or torch.optim, by name."""
     lr: float = 1e-3
     """The peak learning rate."""
+    lr_follows: Literal["batch", "steps"] = "batch"
+    """What a pinned rate follows when you change the batch, the duration or the data."""
     weight_decay: float = 0.0
     decay_all: bool = False
     """Decay biases and normalisation gains too."""

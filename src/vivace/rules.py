@@ -18,7 +18,7 @@ from vivace.source import Source
 ENOUGH_STEPS = 1000
 ENOUGH_STEPS_AN_EPOCH = 16
 STEPS_EXPONENT = 1 / 3
-OPTIMIZER_SETTINGS = ("optimizer", "lr", "weight_decay", "decay_all", "momentum", "betas", "eps", "optimizer_options")
+OPTIMIZER_SETTINGS = ("optimizer", "lr", "lr_follows", "weight_decay", "decay_all", "momentum", "betas", "eps")
 
 
 def timeline_of(source: Source, batch_size: int, duration: str, rate: Callable[[], float]) -> Timeline:
@@ -98,7 +98,7 @@ class Rules:
         if origin.recorded:  # the baseline's settings suit its own case, not that of the earlier run
             self.recipe = replace(self.recipe, pinned_samples=published.pinned_samples)
             self.pinned["duration"] = baseline["duration"]
-        for setting in (*OPTIMIZER_SETTINGS, "batch_size"):
+        for setting in (*OPTIMIZER_SETTINGS, "optimizer_options", "batch_size"):
             self.change(setting, baseline[setting], "the baseline's, for pretrained weights")
             self.pinned[setting] = baseline[setting]
 
@@ -170,8 +170,7 @@ class Rules:
         was, kind = optim.optimizer_class(pinned["optimizer"]), optim.optimizer_class(recipe.optimizer)
         lr, decay, is_fresh = self.switch_optimizer(was, kind)
         reasons = []
-        if kind is was and recipe.optimizer_options.get("renormalise"):
-            # With their norm held fixed, weights turn by the rate at each step, whatever the batch.
+        if kind is was and recipe.lr_follows == "steps":
             lr *= steps_ratio**-STEPS_EXPONENT
             reasons += ["lower for more steps, and higher for fewer"] * (steps_ratio != 1)
         elif batch_ratio != 1 and not is_fresh:

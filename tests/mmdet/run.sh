@@ -7,7 +7,7 @@ env=$PWD/.venv-mmdet
 
 conda=(python=3.11 "pytorch=2.10=cpu*" torchvision mmcv=2.2.0 mmdet=3.3.0 pip pytest)
 # The rest of Vivace's dependencies. Installing Vivace itself would replace the torch that mmcv is built for.
-pypi=(filelock huggingface-hub hypothesis lazy-loader msgspec platformdirs psutil rich safetensors scikit-learn torchmetrics tyro)
+pypi=(filelock huggingface-hub hypothesis lazy-loader msgspec platformdirs psutil rich safetensors scikit-learn simplejpeg torchmetrics tyro)
 
 wanted="${conda[*]} ${pypi[*]}"
 if [[ ! -f $env/built || $(<"$env/built") != "$wanted" ]]; then

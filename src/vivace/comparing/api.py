@@ -30,7 +30,8 @@ def compare(*recipes: Recipe | Path | str, flags: Sequence[str] | str = (), **te
     recipe. The other keywords are the fields of vivace.comparing.terms.Terms.
     """
     children.refuse_nesting()
-    chosen = Terms(**{name: str(value) if isinstance(value, Path) else value for name, value in terms.items()})
+    terms |= {name: str(value) for name, value in terms.items() if isinstance(value, Path)}
+    chosen = Terms(**terms)
     names = [as_text(recipe) if isinstance(recipe, Recipe) else str(recipe) for recipe in recipes]
     flags = shlex.split(flags) if isinstance(flags, str) else list(flags)
     sides = sides_of(names, flags, chosen)

@@ -56,7 +56,8 @@ def rehearsal(target: str, words: list[str]) -> dict[str, Any]:
             "rehearsal_seconds": time.perf_counter() - set_up,
         }
 
-    return vivace.Trainer(command.recipe, command.data, **command.options | {"quiet": True}).try_out(trial)
+    command.options["quiet"] = True
+    return vivace.Trainer(command.recipe, command.data, **command.options).try_out(trial)
 
 
 @torch.no_grad()

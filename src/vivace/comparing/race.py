@@ -87,10 +87,11 @@ class Race:
         terms = {name: getattr(self.terms, name) for name in ("budget", "search_lr")} | {
             "lengths": sorted(set(self.terms.lengths))
         }
-        self.plan = files.read_json(self.path) if self.path.exists() else {"terms": terms, "spent": 0, "sides": {}}
+        new = {"terms": terms, "spent": 0, "sides": {}}
+        self.plan: dict[str, Any] = files.read_json(self.path) if self.path.exists() else new
         found = settings.differences(self.plan["terms"], terms)
         for side in self.racers:
-            fresh = {"identity": self.identity(side), "shares": terms["lengths"], "diverged": {}}
+            fresh: dict[str, Any] = {"identity": self.identity(side), "shares": terms["lengths"], "diverged": {}}
             found += settings.differences(
                 self.plan["sides"].setdefault(side.letter, fresh)["identity"], fresh["identity"]
             )
