@@ -42,8 +42,9 @@ def start(out, world):
     return children
 
 
-def is_saving(out):
-    return any(name.endswith(".part") for _, _, names in os.walk(out) for name in names)
+def drafts(out):
+    """The files that are being written, or were when a start was killed. Each has its process's id in its name."""
+    return {name for _, _, names in os.walk(out) for name in names if name.endswith(".part")}
 
 
 def run(out, world, should_kill):
@@ -73,14 +74,16 @@ def moment(rng, out, setting_up, a_step):
     """Says when to kill: while starting and resuming, some steps on, or in the next save after that."""
     kind, began = rng.choice(["start", "step", "step", "save", "save"]), time.monotonic()
     goal, delay = min(40, steps_logged(out) + rng.randint(1, 4)), rng.random()
-    reached = []
+    reached, old = [], drafts(out)
 
     def has_come():
         if kind == "start":
             return time.monotonic() > began + delay * setting_up
         if not reached and steps_logged(out) >= goal and time.monotonic() > began + setting_up / 2:
             reached.append(time.monotonic())
-        return bool(reached) and (is_saving(out) if kind == "save" else time.monotonic() > reached[0] + delay * a_step)
+        return bool(reached) and (
+            drafts(out) - old if kind == "save" else time.monotonic() > reached[0] + delay * a_step
+        )
 
     return has_come
 
@@ -92,16 +95,19 @@ def main(wanted, world, seed=0):
     assert run("alone", world, bool)
     seconds = read("alone/result.json")["seconds"]
     while kills < wanted:
-        out, runs = f"run{runs}", runs + 1
-        while not run(
-            out, world, moment(rng, out, seconds["setup"], seconds["compute"] / 40) if kills < wanted else bool
-        ):
-            kills, in_saves = kills + 1, in_saves + is_saving(out)
+        out, runs, at_the_end = f"run{runs}", runs + 1, 0
+        while True:
+            # A run that has made all of its steps is let go after two more kills, or the rest would all fall there.
+            at_the_end += steps_logged(out) == 40
+            old, spared = drafts(out), kills == wanted or at_the_end > 2
+            if run(out, world, bool if spared else moment(rng, out, seconds["setup"], seconds["compute"] / 40)):
+                break
+            kills, in_saves = kills + 1, in_saves + bool(drafts(out) - old)
         assert same_weights(saved_weights(out), saved_weights("alone")), f"{out} has other weights."
         assert losses(out) == losses("alone"), f"{out} has another log."
         for key in ("metrics", "best", "algorithms", "samples"):
             assert read(f"{out}/result.json")[key] == read("alone/result.json")[key], f"{out} differs in {key}."
-        assert not is_saving(out), f"{out} has a file left over."
+        assert not drafts(out), f"{out} has a file left over."
     print(json.dumps({"kills": kills, "in_saves": in_saves, "runs": runs}))
 
 
