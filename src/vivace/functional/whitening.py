@@ -18,5 +18,6 @@ def whitening_filters(layer: nn.Conv2d, pictures: Tensor, eps: float = 0.01) -> 
     """
     patches = F.unfold(pictures.float(), layer.kernel_size, stride=layer.kernel_size).mT.flatten(0, 1).cpu().double()
     variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+    directions *= directions.gather(0, directions.abs().argmax(0, keepdim=True)).sign()  # the same on every machine
     filters = (directions / (variances.clamp(min=0) + eps).sqrt()).T.flip(0)[: layer.out_channels // 2]
     return torch.cat([filters, -filters]).view(-1, *layer.weight.shape[1:]).float()
