@@ -5,11 +5,11 @@ INSTALL = $(BIN)/python -m pip install --quiet --only-binary :all: --constraint 
 PYTEST = $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 BARE = PYTHONPATH=$(CURDIR):$(CURDIR)/src:$(CURDIR)/.bench/site
 
-.PHONY: demo test test-real test-long test-mmdet lint bench wheels bench-gpu peers
+.PHONY: demo test test-real test-long test-faults test-mmdet lint bench wheels bench-gpu peers
 
 demo: .venv/.base  ## Race ResNet-50's baseline and fast recipes on handwritten digits, and write the report.
-	$(BIN)/vivace compare recipes.resnet50_imagenet:baseline "recipes.resnet50_imagenet:fast --duration 1ep" \
-		--duration 4ep --lengths 0.25 1 --out runs/demo
+	$(BIN)/vivace compare recipes.resnet50_imagenet:baseline "recipes.resnet50_imagenet:fast --duration 3ep" \
+		--duration 8ep --lengths 0.25 1 --out runs/demo
 
 test: .venv/.all  ## Needs no network and no data.
 	$(PYTEST) -m "not real and not long"
@@ -19,6 +19,9 @@ test-real: .venv/.all  ## Needs the data sets in docs/contributing.md, and the H
 
 test-long: .venv/.all
 	$(PYTEST) -m long
+
+test-faults: .venv/.all  ## Kills a run at 100 random moments, on one process and on two.
+	$(BIN)/pytest -q -rP tests/cluster/test_faults.py -k "random_moments and 100"
 
 test-mmdet:  ## Needs micromamba.
 	bash tests/mmdet/run.sh
