@@ -90,7 +90,8 @@ def draw() -> None:
     with mpl.rc_context(plots.STYLE | {"svg.fonttype": "path", "font.size": 10}):
         figure = Figure((9, 3.2 * -(-len(found) // 2)), layout="constrained")
         for index, (name, summary) in enumerate(found, start=1):
-            axes = figure.add_subplot(-(-len(found) // 2), 2, index, title=ROWS[name].title)
+            axes = figure.add_subplot(-(-len(found) // 2), 2, index)
+            axes.set_title(ROWS[name].title, pad=26)
             plots.draw_curves(axes, summary, names=True)
         figure.savefig(PLOT, metadata={"Date": None})
 

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 from data import builtin_images, cifar, image_folder, layout, mnist, remote, tars
 from data.decode import SUFFIXES
@@ -36,7 +37,7 @@ def read_remote(url: str, skip: bool) -> Found | None:
     address, mark, query = url.partition("?")
     folder, name = posixpath.split(address)
     if is_tar(name):
-        names = tars.expand(name)
+        names = tars.expand(unquote(name) if url.lower().startswith("http") else name)
         return tars.read_tars(Shards(Store(folder + mark + query), names), names, skip)
     store = Store(url)
     if remote.has(store, MANIFEST):  # first, since web servers often forbid asking for the folder itself

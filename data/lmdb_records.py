@@ -17,8 +17,8 @@ from data.found_cache import remembered
 from data.labelled import Found
 from vivace.errors import VivaceError, check, require
 
-BOOKKEEPING = re.compile(rb"__\w+__|num[-_]samples|length|keys|meta_info|label[-_].*", re.S)
-PAIRED = re.compile(rb"image([-_].*)", re.S)
+BOOKKEEPING = re.compile(rb"__\w+__|num[-_]samples|length|keys|meta_info|label[-_][^/\\]*", re.S)
+PAIRED = re.compile(rb"image([-_][^/\\]*)", re.S)
 PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF|GIF8|BM|II\*\0|MM\0\*|P[56]\s")
 # A pickle's opcodes are only read, as text would be. These are all that a pair of bytes and a label needs.
 PICKLED_VALUE = re.compile(r"(SHORT_)?BIN(BYTES|UNICODE|INT)\d?|LONG1")

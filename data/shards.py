@@ -35,7 +35,8 @@ class Shards:
             self.versions = list(pool.map(listing.get if listing else root.stat, names))
             self.require(self.versions)
             if remote.fits(self.versions):
-                self.paths = list(pool.map(remote.hold, map(root.cached, names, self.versions)))
+                folder = remote.hold(root.copies(dict(zip(names, self.versions, strict=True))))
+                self.paths = [folder / name for name in names]
             else:
                 self.readers = REQUESTS
 

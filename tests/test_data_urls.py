@@ -187,3 +187,12 @@ def test_a_run_on_a_url_keeps_no_credential(web, small_shards, capfd):  # noqa: 
     written = [path for folder in ("run", "cache") for path in Path(folder).rglob("*") if path.is_file()]
     kept = repr((capfd.readouterr(), written)).encode() + b"".join(map(Path.read_bytes, written))
     assert not any(secret.encode() in kept for secret in SECRETS)
+
+
+def test_two_queries_are_two_files_to_the_cache(web):
+    from vivace.storage import Store
+
+    Path("export.csv").write_text("a")
+    first, second = (Store(f"{web.url}/export.csv?id={name}").stat() for name in "AB")
+    assert first.size == second.size
+    assert first != second

@@ -145,6 +145,10 @@ def load_latest(
         if problems and machine.rank == 0:
             warnings.warn(f"{' '.join(problems)} Resuming from step {step} instead.", stacklevel=1)
         return state
+    # A kill in a start's first save leaves one partial checkpoint. Two from one start mean that files were lost.
+    partial = machine.on_first(lambda: [name for _, name, is_whole, _ in folder.survey() if not is_whole])
+    if len({name.partition(".")[2] for name in partial}) < len(partial):
+        problems.append(f"The checkpoints {', '.join(partial)} in {folder.place} lack shards.")
     if problems:
         raise VivaceError(
             f"{' '.join(problems)} Restore a checkpoint from a copy, or give another --out to start anew."

@@ -39,7 +39,7 @@ def size_of(folder: Path) -> int:
 
 
 def make_room(root: Path) -> None:
-    folders = sorted(root.glob("*-[0-9]*"), key=lambda folder: folder.stat().st_mtime_ns)
+    folders = sorted(root.glob("[0-9a-f]" * 24 + "-[0-9]*"), key=lambda folder: folder.stat().st_mtime_ns)
     excess = sum(map(size_of, folders)) - limit()
     for folder in folders:
         if excess <= 0:

@@ -122,9 +122,10 @@ class Loop:
         self.record = self.record | {"choices": asdict(self.choices), "microbatch_limit": microbatch}
         note = f"Out of memory in step {self.stepper.step + 1}: microbatches now hold up to {microbatch}."
         can_repeat = self.stepper.take_back()
-        if self.writes or not can_repeat:
-            self.folder.write_record(self.record)
+        if can_repeat and self.writes:
+            files.write_json(self.folder.record, self.record)  # a store gets it with the next checkpoint
         if not can_repeat:
+            self.folder.write_record(self.record)
             raise memory.StartAgain(f"{note} Run the same command to resume from the latest checkpoint.")
         self.tell("on_note", note)
 

@@ -4,13 +4,14 @@ import hashlib
 import posixpath
 import secrets
 import shutil
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from vivace import downloads, files
-from vivace.errors import check
+from vivace.errors import VivaceError, check
 from vivace.run_folder import RunFolder
 from vivace.storage import WEB, Store, Unreachable
 
@@ -25,6 +26,7 @@ class RemoteFolder(RunFolder):
         # A store has no locks. Instead this names the latest start, and an earlier one stops when it sees that.
         self.owner = self.path / ".owner"
         self.sent: dict[Path, int] = {}
+        self.one_sender = threading.Lock()
 
     def name(self, path: Path) -> str:
         return path.relative_to(self.path).as_posix()
@@ -78,13 +80,14 @@ class RemoteFolder(RunFolder):
 
     def send(self, *paths: Path) -> None:
         for path in paths:
-            if path in (self.log, self.best):  # training goes on writing these
+            if path in (self.record, self.log, self.best):  # training goes on writing these
                 stamp, copy = path.stat().st_mtime_ns, path.with_name(f".{path.name}.sending")
                 if self.sent.get(path) != stamp or path == self.log:
-                    with files.writing(copy):
-                        shutil.copyfile(path, copy)
-                    self.store.upload(copy, self.name(path))
-                    copy.unlink()
+                    with self.one_sender:
+                        with files.writing(copy):
+                            shutil.copyfile(path, copy)
+                        self.store.upload(copy, self.name(path))
+                        copy.unlink()
                     self.sent[path] = stamp
             else:
                 self.store.upload(path, self.name(path))
@@ -96,7 +99,7 @@ class RemoteFolder(RunFolder):
         try:
             if self.lock:  # the first process
                 check(self.is_owner(), f"Another process has taken over {self.place}, so this one stops.")
-                self.send(*(path for path in (self.log, self.best) if path.exists()))
+                self.send(*(path for path in (self.record, self.log, self.best) if path.exists()))
             self.send(*paths)
         except Unreachable as error:
             kept = f"What it lacks is kept in {self.path}: run the same command on this computer to send it."
@@ -118,7 +121,25 @@ class RemoteFolder(RunFolder):
         for folder in {posixpath.dirname(name) for name in names} - {""}:
             self.store.delete_folder(f"checkpoints/{folder}")
 
+    @contextmanager
+    def hurrying(self) -> Iterator[None]:
+        self.store.gives_up = True
+        try:
+            yield
+        finally:
+            self.store.gives_up = False
+
+    def is_all_sent(self) -> bool:
+        """A run that failed has written more of its log, and perhaps better weights, since its last checkpoint."""
+        try:
+            with self.hurrying():
+                if self.owner.exists() and not self.result.exists() and self.is_owner():
+                    self.publish()
+        except VivaceError:
+            return False
+        return not self.unsent()
+
     def release(self) -> None:
-        if self.lock and not self.unsent():
+        if self.lock and self.is_all_sent():
             shutil.rmtree(self.path, ignore_errors=True)
         super().release()

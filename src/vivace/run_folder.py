@@ -15,7 +15,7 @@ from vivace import files, settings
 from vivace.errors import VivaceError, check
 from vivace.urls import is_url
 
-CHECKPOINT = re.compile(r"step-(\d+)(\.safetensors|\.\w+)")
+CHECKPOINT = re.compile(r"step-(\d+)(\.safetensors|\.[0-9a-f]{6})")
 SHARD = re.compile(r"shard-\d+-of-(\d+)\.safetensors")
 
 
@@ -105,6 +105,10 @@ class RunFolder:
             f"{self.place} holds another run: {'; '.join(found)}. "
             "Repeat its command to resume it, or give another --out to start a new run.",
         )
+
+    def hurrying(self) -> AbstractContextManager[None]:
+        """Within this, nothing waits for a store that is away."""
+        return nullcontext()
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.safetensors"

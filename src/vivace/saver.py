@@ -83,5 +83,6 @@ class Saver:
     def close(self) -> None:
         """Even after a failure, the checkpoint that is under way is finished."""
         self.writer.shutdown()
-        self.sender.shutdown()
+        with self.folder.hurrying():
+            self.sender.shutdown()
         self.stage = Stage()

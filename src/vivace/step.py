@@ -245,7 +245,8 @@ class Stepper:
         """Give every process the first one's BatchNorm statistics, which are the ones that get saved."""
         if self.machine.world > 1:
             for buffer in self.model.buffers():
-                buffer.copy_(self.machine.sum(buffer.contiguous() * (self.machine.rank == 0)))
+                torch.distributed.broadcast(first := buffer.contiguous(), 0)
+                buffer.copy_(first)
 
     @contextmanager
     def evaluating(self) -> Iterator[nn.Module]:

@@ -2,9 +2,11 @@
 
 import copy
 import errno
+import hashlib
 import itertools
 import os
 import posixpath
+import secrets
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,7 +18,7 @@ from urllib.parse import quote, unquote
 
 from vivace import downloads, files
 from vivace.errors import VivaceError, check, require
-from vivace.urls import LOGIN, redact
+from vivace.urls import LOGIN, UNCLEAR, redact
 
 T = TypeVar("T")
 
@@ -39,6 +41,8 @@ VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified
 # A store that has never answered is more likely mistyped than away.
 FIRST_CONTACT_SECONDS = 10
 TRANSFERS = 8
+# Stands for the version of a file that has none, which is then fetched once for each start.
+THIS_START = secrets.token_hex(8)
 
 
 class Missing(VivaceError):
@@ -66,11 +70,16 @@ class Store:
     """A file or folder at a URL. Names are relative to it, with "" for itself. It can go to other processes."""
 
     def __init__(self, url: str) -> None:
+        check(
+            not UNCLEAR.match(url.partition("?")[0]),
+            "It is unclear where this URL's password ends. Write a space, / or @ in it as %20, %2F or %40.",
+        )
         scheme, _, rest = url.partition("://")
         self.scheme = scheme.lower()
         self.private = f"{self.scheme}://{rest}"
         self.url = redact(self.private).rstrip("/")
         self.has_answered = False
+        self.gives_up = False  # set while the run is ending, so that nothing waits for the store
         self.prefix: list[str] = []
         self.connections: dict[int, tuple[Any, str]] = {}  # by process, as a connection does not survive a fork
         login = LOGIN.search(self.private)
@@ -141,7 +150,7 @@ class Store:
                 if refused or REFUSALS & {kind.__name__ for kind in type(cause).__mro__}:
                     raise VivaceError(f"Cannot use {where} ({why}). Check the URL and your credentials.") from None
                 limit = patience() if self.has_answered else min(patience(), FIRST_CONTACT_SECONDS)
-                if time.monotonic() - began >= limit:
+                if time.monotonic() - began >= limit or self.gives_up:
                     raise Unreachable(f"Cannot reach {where} ({why}). Check the URL and the network.") from None
                 if tries == 1 and self.has_answered:
                     warnings.warn(f"{self.url} does not answer ({why}). Trying for {limit:.0f} s.", stacklevel=1)
@@ -154,7 +163,14 @@ class Store:
         with suppress(Missing):
             info = self.attempt(name, lambda system, path: system.info(path))
             is_index = self.scheme in WEB and info.get("mimetype") == "text/html"
-            return None if info["type"] == "directory" or is_index else entry(info)
+            if info["type"] == "directory" or is_index:
+                return None
+            found = entry(info)
+            if self.scheme in WEB and not info.get("ETag"):
+                # The query may choose the file, and the cache knows the URL only without it.
+                query = hashlib.sha256(self.private.partition("?")[2].encode()).hexdigest()[:16]
+                return found._replace(version=f"{found.version or THIS_START} {query}")
+            return found
         return None
 
     def list(self, folder: str = "") -> dict[str, Entry]:
@@ -239,9 +255,14 @@ class Store:
             with self.cached("", known) as path:
                 yield path
             return
-        listing = self.list()
-        if not listing:
+        if not (listing := self.list()):
             raise Missing(f"{self.url} does not exist, or is empty. Check the URL.")
+        with self.copies(listing) as root:
+            yield root
+
+    @contextmanager
+    def copies(self, listing: dict[str, Entry]) -> Iterator[Path]:
+        """A local folder with those files. However many they are, one open file holds them in the cache."""
         with downloads.holding(self.url, listing, sum(file.size or 0 for file in listing.values())) as folder:
             root = folder / posixpath.basename(self.url)
             with downloads.filling(folder), ThreadPoolExecutor(TRANSFERS) as pool:

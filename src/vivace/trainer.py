@@ -77,6 +77,8 @@ class Trainer:
                 choices, differing = machine.on_first(lambda: reuse(earlier, choices, options, machine))
                 differing += ["processes"] * (earlier["hardware"]["processes"] != machine.world)
                 differing += ["parallel"] * (earlier.get("parallel", record["parallel"]) != record["parallel"])
+                if record["hardware"]["memory_gib"] > earlier["hardware"]["memory_gib"]:
+                    earlier.pop("microbatch_limit", None)
                 record = earlier | {"choices": asdict(choices)} | {key: record[key] for key in ("hardware", "parallel")}
                 if differing and not finished:
                     machine.on_first(lambda: folder.write_record(record))

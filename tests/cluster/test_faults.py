@@ -306,3 +306,16 @@ def test_no_step_reads_a_value_back_from_the_device(monkeypatch):
     fit(replace(Pictures(), algorithms=listed, optimizer="adamw", lr=0.01), "run", microbatch=4)
     assert "convolution_backward" in reads
     assert not {"_local_scalar_dense", "nonzero", "masked_select", "equal"} & set(reads)
+
+
+def test_checkpoints_that_have_lost_shards_are_not_taken_for_none():
+    from vivace import checkpoint
+    from vivace.run_folder import RunFolder
+
+    folder = RunFolder("run")
+    for step, start in [(1, "aaaaaa"), (2, "bbbbbb"), (3, "bbbbbb")]:
+        assert checkpoint.load_latest(folder) is None
+        folder.shard(step, start, 0, 2).parent.mkdir(parents=True)
+        folder.shard(step, start, 0, 2).touch()
+    with pytest.raises(vivace.VivaceError, match="lack shards"):
+        checkpoint.load_latest(folder)

@@ -260,7 +260,7 @@ def test_a_checkpoint_that_lacks_a_shard_is_passed_over_and_pushes_nothing_out(r
     shutil.copytree(runs[2] / "fsdp-2-to-1", "run")
     folder = RunFolder("run")
     ((_, whole),) = folder.saved()
-    partial = folder.shard(5, "abc", 0, 2)
+    partial = folder.shard(5, "abcdef", 0, 2)
     partial.parent.mkdir()
     shutil.copy(whole / partial.name, partial)
     folder.rotate(5, keep=1)

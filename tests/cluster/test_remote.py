@@ -203,3 +203,16 @@ def test_redacting_leaves_the_place_and_nothing_else(scheme, password, query):
     kept = f"{scheme}://{'me@' * (scheme == 'sftp')}host:22/a/b"
     assert redact(f"Cannot use {scheme}://me:p{password}@host:22/a/b{query} today.") == f"Cannot use {kept} today."
     assert redact(kept) == kept
+
+
+@pytest.mark.parametrize("login", ["me:se same@host", "me:2024/sesame@host", "me:sesame@host/home/me@corp"])
+def test_a_password_with_no_clear_end_is_refused_unshown(login):
+    with pytest.raises(vivace.VivaceError, match="unclear") as refusal:
+        Store(f"sftp://{login}/run")
+    assert "same" not in str(refusal.value)
+
+
+def test_a_failed_run_still_sends_its_log():
+    with pytest.raises(InterruptedError):
+        vivace.Trainer(Text(), "toy", out=Files().url, quiet=True, callbacks=[Crash(1)]).fit()
+    assert len(losses("store")) == 2

@@ -41,7 +41,8 @@ def launch(devices: int, options: Options) -> None:
             signals_to_handle=",".join(dict.fromkeys(names)),
         )
         try:
-            elastic_launch(config, sys.executable)(*sys.orig_argv[1:])
+            # torchrun reads each word as a template.
+            elastic_launch(config, sys.executable)(*(word.replace("$", "$$") for word in sys.orig_argv[1:]))
             return
         except SignalException as stop:
             raise Interrupted("", stop.sigval) from None

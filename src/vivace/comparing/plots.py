@@ -65,7 +65,7 @@ def draw_curves(axes: Axes, summary: Summary, names: bool = False) -> None:
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axes.xaxis.set_minor_locator(ticker.NullLocator())
     axes.grid(alpha=0.25, color="grey")
-    axes.legend()
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=7, columnspacing=1)
 
 
 def curves(summary: Summary) -> str:

@@ -87,8 +87,8 @@ class Race:
         terms = {name: getattr(self.terms, name) for name in ("budget", "search_lr")} | {
             "lengths": sorted(set(self.terms.lengths))
         }
-        new = {"terms": terms, "spent": 0, "sides": {}}
-        self.plan: dict[str, Any] = files.read_json(self.path) if self.path.exists() else new
+        new: dict[str, Any] = {"terms": terms, "spent": 0, "sides": {}}
+        self.plan = files.read_json(self.path) if self.path.exists() else new
         found = settings.differences(self.plan["terms"], terms)
         for side in self.racers:
             fresh: dict[str, Any] = {"identity": self.identity(side), "shares": terms["lengths"], "diverged": {}}
