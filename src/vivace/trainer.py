@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch._dynamo  # noqa: F401  (the first optimizer would import it, on the run's clock)
 from torch import nn
 
 from vivace import files, process, shards

@@ -53,7 +53,9 @@ def toy(isolated):
 
 
 def test_a_users_file_is_compared_and_a_diverging_copy_is_shown_as_failed():
-    found = vivace.compare("toy.py", "toy.py --sleep 0", "toy.py --lr 1e9", seeds=1, lengths=(1,), out="out")
+    found = vivace.compare(
+        "toy.py", "toy.py --sleep 0", "toy.py --lr 1e9", data="toy", duration="20ba", seeds=1, lengths=(1,), out="out"
+    )
     first, second, third = found["sides"]
     assert first["curve"][0]["quality"] == second["curve"][0]["quality"]
     assert found["speedup"] == pytest.approx(first["runs"][0]["seconds"] / second["runs"][0]["seconds"])
@@ -65,8 +67,8 @@ def test_a_users_file_is_compared_and_a_diverging_copy_is_shown_as_failed():
 
 @pytest.mark.long
 def test_itself_a_halved_schedule_and_a_known_sleep():
-    others = ("toy.py", "toy.py --duration 40ba", "toy.py --sleep 0.2")
-    found = vivace.compare("toy.py", *others, flags="--sleep 0.1", lengths=(0.5, 1))
+    others = ("toy.py", "toy.py --duration 40ba", "toy.py --sleep 0.08")
+    found = vivace.compare("toy.py", *others, data="toy", flags="--sleep 0.04", lengths=(0.5, 1))
     itself, halved, slowed = found["comparisons"]
     assert itself["verdict"] == halved["verdict"] == "cannot tell"
     assert halved["speedup"] == pytest.approx(1, abs=0.1)
