@@ -132,3 +132,11 @@ def test_the_report_opens_in_chromium_with_no_error_or_request(scheme, width):
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         ink = page.locator("svg text").first.evaluate("text => getComputedStyle(text).fill")
         assert ink == {"light": "rgb(0, 0, 0)", "dark": "rgb(255, 255, 255)"}[scheme]
+
+
+def test_a_longer_run_with_a_larger_batch_is_still_the_longer():
+    for path in Path(write_side("a")).glob("*/result.json"):
+        result = files.read_json(path)
+        files.write_json(path, result | {"samples": result["steps"], "steps": 1000 - result["steps"]})
+    curve = vivace.compare("a", write_side("b"), quiet=True)["sides"][0]["curve"]
+    assert [point["length"] for point in curve] == ["2ep", "4ep", "8ep"]

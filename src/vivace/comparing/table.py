@@ -20,7 +20,8 @@ def grid_of(side: Side, metric: Metric) -> Grid:
             by_length.setdefault(run.length, {})[run.seed] = run
     most = max(map(len, by_length.values()), default=0)
     columns = [runs for runs in by_length.values() if 2 * len(runs) >= most]
-    columns.sort(key=lambda runs: np.mean([run.result["steps"] for run in runs.values()]))
+    # By samples, since a longer run may get a larger batch and so take fewer steps.
+    columns.sort(key=lambda runs: np.mean([run.result.get("samples", run.result["steps"]) for run in runs.values()]))
     seeds = sorted(set.intersection(*map(set, columns))) if columns else []
     return [[column[seed] for column in columns] for seed in seeds]
 
