@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from toys import Crash, Scale, TokenLoss, fit_scale, log_rows, plain_sgd, same_weights, saved_weights, tokens
+from toys import Crash, Scale, TokenLoss, Watching, fit_scale, log_rows, plain_sgd, same_weights, saved_weights, tokens
 
 import vivace
 from models import weights
@@ -33,16 +33,6 @@ class Ids(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return torch.tensor([float(index)]), torch.ones(1)
-
-
-class Watching(TokenLoss):
-    def __init__(self):
-        super().__init__()
-        self.ids = []
-
-    def loss(self, outputs, batch):
-        self.ids += batch["inputs"].flatten().tolist() * self.training
-        return super().loss(outputs, batch)
 
 
 def crash(rows, recipe, after, **options):

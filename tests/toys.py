@@ -34,6 +34,16 @@ class TokenLoss(vivace.Task):
         return vivace.Loss((outputs * batch["targets"]).sum(), batch["targets"].sum())
 
 
+class Watching(TokenLoss):
+    def __init__(self):
+        super().__init__()
+        self.ids = []
+
+    def loss(self, outputs, batch):
+        self.ids += batch["inputs"].flatten().tolist() * self.training
+        return super().loss(outputs, batch)
+
+
 def tokens(*rows):
     width = max(map(len, rows))
     values = torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], dtype=torch.float32)

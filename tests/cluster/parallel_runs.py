@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from cluster_kit import RANK, Hungry, Pictures, Stop, Text, fit, fit_until, note
 from torch.utils.data import TensorDataset
-from toys import TokenLoss, fit_scale, plain_sgd, tokens
+from toys import Watching, fit_scale, plain_sgd, tokens
 
 import vivace
 from vivace import algorithms, lookup, optim, shards
@@ -56,16 +56,6 @@ def curves():
             data = vivace.Data(rows, rows)
             vivace.Trainer(plain_sgd(lr=0.0), data, model=model, task=Classification(2), quiet=True, **how).fit()
     fit(Text(), "text-hybrid", parallel="hybrid", shard_size=2 if dist.get_world_size() == 4 else 1)
-
-
-class Ids(TokenLoss):
-    def __init__(self):
-        super().__init__()
-        self.ids = []
-
-    def loss(self, outputs, batch):
-        self.ids += batch["inputs"].flatten().tolist() * self.training
-        return super().loss(outputs, batch)
 
 
 def on_gpus():
@@ -139,7 +129,7 @@ def features():
     fit_until(3, Pictures(), "usr1", **FSDP, microbatch=4, stop_signal="usr1", callbacks=[Stop(3, signal.SIGUSR1)])
     fit(Pictures(), "usr1", **FSDP)
 
-    task = Ids()
+    task = Watching()
     with suppress(vivace.Interrupted):
         rows, recipe = tokens(*([n] for n in range(16))), plain_sgd(duration="1ep", batch_size=4)
         fit_scale(rows, recipe, task=task, out="ids", callbacks=[Stop(2)], device="cpu")

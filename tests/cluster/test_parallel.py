@@ -13,8 +13,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from cluster_kit import Pictures, Text, environment, fit, fit_until, losses, read, torchrun
-from parallel_runs import AVERAGED, PLAIN, Ids
-from toys import fit_scale, plain_sgd, same_weights, saved_weights, tokens
+from parallel_runs import AVERAGED, PLAIN
+from toys import Watching, fit_scale, plain_sgd, same_weights, saved_weights, tokens
 
 import vivace
 from vivace import checkpoint
@@ -109,7 +109,7 @@ def test_shards_finish_what_another_number_of_processes_began(runs, name):
 
 def test_a_resume_on_fewer_processes_trains_on_each_unseen_sample_once(runs):
     shutil.copytree(runs[2] / "ids", "run")
-    task, seen = Ids(), read(runs[2] / "ids-0.json") + read(runs[2] / "ids-1.json")
+    task, seen = Watching(), read(runs[2] / "ids-0.json") + read(runs[2] / "ids-1.json")
     fit_scale(tokens(*([n] for n in range(16))), plain_sgd(duration="1ep", batch_size=4), task=task, out="run")
     assert (len(seen), sorted(seen + task.ids[2:])) == (8, list(range(16)))
 

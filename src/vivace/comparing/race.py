@@ -36,9 +36,9 @@ class Race:
         facts = [Facts(str(run.path), run.record, run.result) for side in sides for run in side.finished()]
         self.racers = [side for side in sides if side.target and self.rehearse(side)]
         self.fetch_alike()
-        facts += [
-            Facts(side.name, *map(self.surveys[side.letter].__getitem__, ("record", "result"))) for side in self.racers
-        ]
+        for side in self.racers:
+            survey = self.surveys[side.letter]
+            facts.append(Facts(side.name, survey["record"], survey["result"]))
         failures = [f"{side.name}: {run.error}" for side in sides for run in side.runs if run.error]
         check(facts, "\n".join(["No side has a run that works.", *failures]))
         self.metric = common_metric(facts, terms)
@@ -179,7 +179,7 @@ class Race:
         record = self.surveys[side.letter]["record"]
         # Where the validation split is itself cut from the training data, --holdout would cut the same pictures.
         cuts = record["settings"].get("holdout", 1) is None and not record["data"]["info"].get("held_out")
-        held_out, flags, own = ["--holdout", "0.1"] * cuts, [], record["settings"]
+        held_out, own = ["--holdout", "0.1"] * cuts, record["settings"]
         for factor in LR_FACTORS:
             run = self.run_at(side, share, 0, f"lr-times-{factor:.2g}")
             # The first trial's rate and batch follow its length. They are then fixed, so that they stay suited.
