@@ -15,6 +15,7 @@ from benchmarks.rows import ROWS
 from benchmarks.running import saved
 from benchmarks.sources import ROOT
 from model_cards.pages import code, table
+from vivace import drawing
 from vivace.comparing import plots
 
 PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", *sorted((ROOT / "model_cards").glob("*.md"))]
@@ -87,7 +88,7 @@ def fresh(page: Path) -> str:
 
 def draw() -> None:
     found = list(races())[:4]
-    with mpl.rc_context(plots.STYLE | {"svg.fonttype": "path", "font.size": 10}):
+    with mpl.rc_context(drawing.STYLE | {"svg.fonttype": "path", "font.size": 10}):
         figure = Figure((9, 3.2 * -(-len(found) // 2)), layout="constrained")
         for index, (name, summary) in enumerate(found, start=1):
             axes = figure.add_subplot(-(-len(found) // 2), 2, index)

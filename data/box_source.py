@@ -29,6 +29,9 @@ class BoxSource(Source):
     def __len__(self) -> int:
         return len(self.scenes)
 
+    def name_of(self, index: int) -> str:
+        return self.scenes[index].path
+
     def largest(self) -> np.ndarray:
         return self.sizes.argmax(0)  # the widest and the tallest, which pad each other the most
 

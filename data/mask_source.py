@@ -65,6 +65,9 @@ class MaskSource(Source):
     def __len__(self) -> int:
         return len(self.cases)
 
+    def name_of(self, index: int) -> str:
+        return self.cases[index].path
+
     def fetch(self, request: Request) -> Batch:
         width = request.plan.size or self.resolution[1]
         shape = np.array([max(1, round(self.resolution[0] * width / self.resolution[1])), width])

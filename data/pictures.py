@@ -64,6 +64,9 @@ class Pictures(Source):
     def __len__(self) -> int:
         return len(self.targets)
 
+    def name_of(self, index: int) -> str:
+        return encoded(self.pictures, index).name if self.pictures.ndim == 1 else super().name_of(index)
+
     def placed(self, machine: Machine, request: Request) -> Source:
         return device_pictures.placed(self, machine, request)
 

@@ -1,6 +1,5 @@
 """Serving a segmentation of pictures: a mask file for each, at its size and with the values of the training masks."""
 
-import colorsys
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -24,13 +23,10 @@ from vivace.serving.destination import local
 from vivace.serving.query import Query
 from vivace.serving.server import Feed, Row, Server, ranked
 from vivace.source import Batch, Request, Source
+from vivace.watching.overlays import PALETTE
 
 # Written into each mask. Only a file that has it is ever replaced.
 MARK = "Predicted by Vivace"
-# Black, then hues that each lie far from the last.
-PALETTE = [0] * 3 + [
-    round(255 * part) for n in range(255) for part in colorsys.hsv_to_rgb(n * 0.381966 % 1, 0.8, (1, 0.7)[n // 5 % 2])
-]
 USAGE = f"""{OPENING}
 steps = about["preprocessing"]
 pixels = np.asarray(photo.resize((steps["width"], steps["height"]), Image.Resampling.BILINEAR)) / 255

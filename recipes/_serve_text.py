@@ -99,6 +99,9 @@ class TextServer(Server):
     def columns(self, query: Query) -> list[tables.Column]:
         return [query.text_column or (getattr(self.recipe, "text_column", "text"), "text")]
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids)
+
     def rehearsal(self, model: nn.Module) -> Sequence[Any]:
         return ()  # there is no BatchNorm to fold
 

@@ -9,6 +9,7 @@ from .cli.train import main as main
 from .comparing.api import compare as compare
 from .errors import Interrupted as Interrupted
 from .errors import VivaceError as VivaceError
+from .inspecting.timing import benchmark as benchmark
 from .options import Options as Options
 from .recipe import Builtin as Builtin
 from .recipe import Recipe as Recipe
@@ -25,3 +26,4 @@ from .task import Task as Task
 from .trained import evaluate as evaluate
 from .trained import load as load
 from .trainer import Trainer as Trainer
+from .watching.report import report as report

@@ -17,6 +17,10 @@ class Callback:
     def on_step(self, step: int, progress: float) -> bool | None:
         """After each update. `step` counts from 1, and `progress` is the share of the run that is done."""
 
+    def values_to_log(self) -> Mapping[str, Any]:
+        """Numbers of your own, for the training row that is about to be written."""
+        return {}
+
     def on_log(self, row: Mapping[str, Any]) -> bool | None:
         """A training row of metrics.jsonl."""
 

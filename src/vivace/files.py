@@ -54,9 +54,13 @@ def versioned(content: Any, path: Path | str) -> dict[str, Any]:
     return content
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
-        draft.write_text(json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
+        draft.write_text(text, encoding="utf-8", errors="replace")
+
+
+def write_json(path: Path, content: Mapping[str, Any], indent: int | None = 1) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **content}, indent=indent) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:

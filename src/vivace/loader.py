@@ -107,6 +107,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def input_size(batch: Batch) -> int:
+    """The pixels or tokens, which a network's work is about in proportion to."""
+    return sum(map(Tensor.numel, tensors_in(batch.get("inputs", batch))))
+
+
 def one_ahead(batches: Iterable[Batch], source: Source, device: torch.device) -> Iterator[Batch]:
     """Each batch is copied and worked on in a stream of its own, while the device trains on the one before."""
     module: Any = torch.get_device_module(device)

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-import torch
-
 from vivace.choices import Choices
+from vivace.flops import finish_work
 from vivace.loader import training_work
 from vivace.options import Options
 from vivace.setup import Setup
@@ -31,8 +30,7 @@ def time_loader(setup: Setup, choices: Choices, options: Options, show: Callable
         for work in loader:
             for batch in work.batches:
                 source.finish(dict(batch))
-            if machine.device.type != "cpu":
-                torch.accelerator.synchronize()
+            finish_work(machine.device)
             samples, (seconds,) = samples + work.samples, machine.largest(time.perf_counter() - began)
             if seconds >= SECONDS:
                 break

@@ -1,21 +1,21 @@
 """The training loop: when to step, log, score, save and stop."""
 
 import itertools
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from torch import nn
 
-from vivace import checkpoint, files, memory, meter, process, shards
+from vivace import checkpoint, files, memory, meter, process, shards, stopping
 from vivace.callbacks import Callback
 from vivace.choices import Choices
 from vivace.duration import Every
 from vivace.errors import Interrupted, check
-from vivace.evaluation import score
+from vivace.evaluation import plain, score
 from vivace.loader import Work, training_work
 from vivace.meter import Clock, Diverged, Meter
 from vivace.recipe import Builtin
@@ -23,6 +23,10 @@ from vivace.run_folder import RunFolder
 from vivace.saver import Saver
 from vivace.setup import Setup
 from vivace.step import Stepper
+from vivace.watching.gauges import Gauges
+from vivace.watching.profiler import Profiler
+
+SAVED = ("samples", "first_step_at", "owes_eval", "stopped_early", "scores")
 
 
 class Loop:
@@ -45,12 +49,18 @@ class Loop:
         self.samples = 0
         self.first_step_at: float | None = None  # on the run's clock
         self.owes_eval = False  # an evaluation was due at this step and has not been finished
-        self.asked_to_stop = False  # by a callback
+        self.asked_to_stop = False
         self.stopped_early = False
         self.best: dict[str, Any] | None = None
+        self.scores: list[float | None] = []  # the main one of each evaluation
+        self.scored: dict[int, dict[str, Any]] = {}  # the latest evaluation, by its step
+        self.look: Callable[[nn.Module, int], None] | None = None  # sees the network that was just scored
 
     def run(self) -> dict[str, Any]:
-        with self.signal.listening(), closing(self.saver):
+        self.profiler = Profiler(self.stepper, self.folder) if self.options.profile else None
+        with self.signal.listening(), closing(self.saver), closing(self.profiler) if self.profiler else nullcontext():
+            with self.clock.timing("setup"):
+                self.gauges = Gauges(self.stepper, self.choices)
             while work := self.train():
                 self.shrink(work)
             return self.finish()
@@ -65,12 +75,15 @@ class Loop:
             return None
         if self.owes_eval:
             self.evaluate(progress)
+            if self.stops_early(progress):
+                self.save(last=True)
+                return None
         log_every = options.log_every or f"{min(20, max(1, timeline.steps // 100))}ba"
         log, evaluate, save = (
             Every(period, timeline, stepper.step, seconds)
             for period in (log_every, options.eval_every, options.checkpoint_every)
         )
-        self.last_row = (self.samples, clock.seconds())
+        self.gauges.reset(self.samples, clock.seconds())
         steps: Iterable[int] = (
             itertools.count(stepper.step) if timeline.seconds else range(stepper.step, timeline.steps)
         )
@@ -87,9 +100,14 @@ class Loop:
         owes_save = False
         with closing(loader):
             while progress < 1 and not self.stopped_early:
+                if self.profiler:
+                    self.profiler.before_step()
                 began = meter.now()
-                work = next(loader)
+                with stepper.span("loader"):
+                    work = next(loader)
                 clock.spent["data"] += meter.now() - began
+                logs = log.due(stepper.step + 1, seconds)
+                stepper.measures_gradient = logs or stepper.step + 1 == timeline.steps
                 if (losses := stepper.attempt(work, progress)) is None:
                     return work
                 step = stepper.step
@@ -99,13 +117,15 @@ class Loop:
                 # Every process must take the same turns below, whatever its own clock and signals say.
                 seconds, signal, sending = self.machine.largest(clock.seconds(), self.signal.number, self.saver.poll())
                 progress = self.progress(step, seconds)
-                if log.due(step, seconds) or progress >= 1:
+                if logs or progress >= 1:
                     self.log(progress)
                 self.tell("on_step", step, progress)
                 self.owes_eval = evaluate.due(step, seconds)
+                if self.profiler:
+                    self.profile(must_end=self.owes_eval or progress >= 1 or bool(signal) or self.stops_early(progress))
                 if self.owes_eval and progress < 1 and not signal:
                     self.evaluate(progress)
-                self.stopped_early = progress < 1 and bool(self.machine.largest(self.asked_to_stop)[0])
+                self.stops_early(progress)
                 if signal:
                     self.interrupt()
                 # While one checkpoint is on its way to a store, training goes on and the next one waits.
@@ -115,6 +135,14 @@ class Loop:
                     self.save(last)
                     owes_save = False
         return None
+
+    def stops_early(self, progress: float) -> bool:
+        self.stopped_early = progress < 1 and bool(self.machine.largest(self.asked_to_stop)[0])
+        return self.stopped_early
+
+    def profile(self, must_end: bool) -> None:
+        if self.profiler and (note := self.profiler.after_step(must_end)):
+            self.tell("on_note", note)
 
     def shrink(self, work: Work) -> None:
         microbatch = memory.smaller(self.choices.microbatch, work, self.setup)
@@ -156,39 +184,44 @@ class Loop:
     def log(self, progress: float) -> None:
         means = self.meter.means()
         row = self.row(progress)
-        rate = (self.samples - self.last_row[0]) / max(1e-9, row["seconds"] - self.last_row[1])
-        self.last_row = (self.samples, row["seconds"])
-        row |= {"train": means, "lr": self.stepper.optimizer.param_groups[0]["lr"], "samples_per_second": rate}
-        if self.timeline.tokens_per_sample:
-            row["tokens_per_second"] = rate * self.timeline.tokens_per_sample
+        row |= {"train": means, **self.gauges.read(self.samples, row["seconds"])}
+        if own := {name: value for each in self.callbacks for name, value in each.values_to_log().items()}:
+            row["own"] = plain(own)
         if self.writes:
             self.folder.append(row)
         self.tell("on_log", row)
 
     def evaluate(self, progress: float) -> dict[str, Any]:
         self.meter.settle()
-        setup, choices, task = self.setup, self.choices, self.setup.task
+        setup, choices, task, before = self.setup, self.choices, self.setup.task, self.clock.spent["eval"]
         with self.stepper.evaluating() as model:
             with self.clock.timing("eval"):
                 how = (choices.precision, choices.microbatch, self.options.workers, lambda: self.signal.number)
                 scored = score(model, task, setup.data.val, self.machine, *how)
+                if scored is not None and self.look:
+                    self.look(model, self.stepper.step)
             if scored is not None:
                 self.keep_if_best(scored["metrics"])
         if scored is None:
             self.interrupt()
         assert scored is not None
-        self.owes_eval = False
-        row = self.row(progress) | {"val": scored["metrics"]}
+        self.owes_eval, self.scored = False, {self.stepper.step: scored}
+        row = self.row(progress) | {"val": scored["metrics"], "eval_seconds": self.clock.spent["eval"] - before}
         if self.writes:
             self.folder.append(row)
         self.tell("on_eval", row)
+        if progress < 1 and not self.stopped_early:
+            self.scores.append(scored["metrics"][task.monitor])
+            if reason := stopping.reason_to_stop(setup.recipe, task, self.scores):
+                self.asked_to_stop = True
+                self.tell("on_note", f"Stopping at step {self.stepper.step}: {reason}.")
         return scored
 
     def keep_if_best(self, metrics: dict[str, Any]) -> None:
         task = self.setup.task
         check(task.monitor in metrics, f"The task monitors {task.monitor}, but reports only {', '.join(metrics)}.")
-        value, sign = metrics[task.monitor], 1 if task.higher_is_better else -1
-        is_best = value is not None and sign * value > (sign * self.best["value"] if self.best else -math.inf)
+        value = metrics[task.monitor]
+        is_best = stopping.gain(task, value) > stopping.gain(task, self.best["value"] if self.best else None)
         if self.machine.on_first(lambda: is_best):
             self.best = {"metric": task.monitor, "value": value, "step": self.stepper.step}
             with self.clock.timing("save"):
@@ -214,9 +247,10 @@ class Loop:
         raise Interrupted(f"Stopped and saved at step {step} in {place}. Run the same command to resume.", signal)
 
     def finish(self) -> dict[str, Any]:
-        stepper = self.stepper
+        stepper, task = self.stepper, self.setup.task
         progress = self.progress(stepper.step, self.machine.largest(self.clock.seconds())[0])
-        scored = self.evaluate(progress)
+        scored = dict(self.scored.get(stepper.step) or self.evaluate(progress))
+        reached = stopping.has_reached(self.setup.recipe, task, scored["metrics"][task.monitor])
         with self.clock.timing("save"):
             with stepper.evaluating() as model:
                 weights = shards.gather_weights(model, keep=self.writes)
@@ -238,7 +272,8 @@ class Loop:
             "smoke": self.options.smoke,
             "demo": self.setup.source is Builtin.DEMO,
             "stopped_early": self.stopped_early,
-            "monitor": {"metric": self.setup.task.monitor, "higher_is_better": self.setup.task.higher_is_better},
+            "reached_target": reached,
+            "monitor": {"metric": task.monitor, "higher_is_better": task.higher_is_better},
             "best": self.best,
             "algorithms": {name: dict(report) for name, report in stepper.reports.items()},
             **scored,
@@ -248,7 +283,7 @@ class Loop:
         return self.machine.on_first(lambda: result)
 
     def state_dict(self) -> dict[str, Any]:
-        loop = {name: getattr(self, name) for name in ("samples", "first_step_at", "owes_eval", "stopped_early")}
+        loop = {name: getattr(self, name) for name in SAVED}
         means = {"totals": self.meter.totals, "counts": self.meter.counts}
         extra = {"loop": loop, "meter": means, "seconds": self.clock.breakdown(), "log_size": self.folder.log_size()}
         return self.stepper.state_dict() | extra
@@ -264,7 +299,7 @@ class Loop:
         )
         if saved:
             self.stepper.load_state_dict(saved)
-            vars(self).update({name: saved["loop"][name] for name in self.state_dict()["loop"]})
+            vars(self).update({name: saved["loop"][name] for name in SAVED if name in saved["loop"]})
             self.meter.totals, self.meter.counts = Counter(saved["meter"]["totals"]), Counter(saved["meter"]["counts"])
             self.clock.resume(saved["seconds"])
         if self.writes:

@@ -119,6 +119,14 @@ class Machine:
             raise outcome[0]
         return outcome[0]
 
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, in the first process. The others get an empty list."""
+        if self.world == 1:
+            return [value]
+        values: list[Any] = [None] * (0 if self.rank else self.world)
+        dist.gather_object(value, values or None, 0, side_groups(dist.group.WORLD)[PATIENT])
+        return values
+
     def first_then_rest(self, work: Callable[[], T]) -> T:
         """Do the work in every process, letting the first one fill the caches."""
         results = []

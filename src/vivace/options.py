@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from vivace.duration import parse
-from vivace.errors import check
+from vivace.errors import check, unknown
 
 Precision = Literal["fp32", "bf16", "fp16"]
+TRACKERS = ("tensorboard", "mlflow", "wandb", "comet", "mlperf")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,12 @@ class Options:
     """How often metrics.jsonl gets a row. By default, every 1 to 20 steps."""
     quiet: bool = False
     """Print nothing but warnings and errors."""
+    track: tuple[str, ...] = ()
+    """Log to these too: tensorboard, mlflow, wandb, comet, mlperf."""
+    track_samples: int = 8
+    """How many validation samples the trackers get, with their predictions, at each evaluation."""
+    profile: bool = False
+    """Write a Chrome trace of a few steps to the run folder, and name the bottleneck."""
     parallel: Literal["ddp", "fsdp", "hybrid"] = "ddp"
     """On several devices: a whole network on each, one split among them all, or one split within each computer."""
     shard_size: int | None = None
@@ -75,12 +82,17 @@ class Options:
             "workers": 0,
             "keep_checkpoints": 1,
             "shard_size": 1,
+            "track_samples": 0,
         }.items():
             value = getattr(self, name)
             check(value is None or value >= least, f"--{name.replace('_', '-')} must be at least {least}, not {value}.")
         for period in (self.eval_every, self.checkpoint_every, self.log_every or "1ba", self.average_every or "1ba"):
             check(parse(period)[0] > 0, f"A period must be above zero, not {period}.")
         parse(self.average_after)
+        words = self.track if isinstance(self.track, str) else " ".join(self.track)
+        object.__setattr__(self, "track", tuple(dict.fromkeys(words.lower().replace(",", " ").split())))
+        for name in set(self.track) - set(TRACKERS):
+            raise unknown("tracker", name, TRACKERS)
         self.stop_signals()
         check(self.parallel in ("ddp", "fsdp", "hybrid"), f"--parallel is ddp, fsdp or hybrid, not {self.parallel}.")
         check(self.parallel == "hybrid" or not self.shard_size, "--shard-size needs --parallel hybrid.")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from vivace import randomness, shards
+from vivace import flops, randomness, shards
 from vivace.loader import to_device
 from vivace.machine import Machine
 from vivace.source import Request, Source
@@ -58,11 +58,8 @@ class Probe:
     @functools.cached_property
     def sample_flops(self) -> float:
         """Forward and backward."""
-        from torch.utils.flop_counter import FlopCounterMode
-
-        with self.leaving_no_trace(), FlopCounterMode(display=False) as counter:
-            self.forward()
-        return 3 * counter.get_total_flops() / self.samples
+        with self.leaving_no_trace():
+            return 3 * flops.count(self.forward) / self.samples
 
     def nominal_rate(self) -> float:
         """Samples a second, over all processes."""

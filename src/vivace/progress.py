@@ -1,5 +1,7 @@
-"""What a run prints: a live bar on a terminal, plain lines anywhere else."""
+"""What a run prints: a live bar on a terminal or in a notebook, plain lines anywhere else."""
 
+import html
+import importlib
 import sys
 import time
 from collections.abc import Mapping
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rich import progress as bars
+from rich.console import Console
 
 from vivace.callbacks import Callback
 from vivace.cli.flags import as_flag
@@ -61,9 +64,37 @@ def describe_run(record: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
+class TerminalBar:
+    def __init__(self) -> None:
+        columns = bars.BarColumn(20), bars.TextColumn("{task.description}", markup=False)
+        self.bar = bars.Progress(*columns, refresh_per_second=2)
+        self.task = self.bar.add_task("", total=1)
+        self.bar.start()
+
+    def update(self, progress: float, line: str) -> None:
+        self.bar.update(self.task, completed=progress, description=line)
+
+    def stop(self) -> None:
+        self.bar.stop()
+
+
+class NotebookBar:
+    """Plain HTML. rich's own needs ipywidgets, and is gone from a saved notebook."""
+
+    def __init__(self) -> None:
+        self.output = importlib.import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
+
+    def update(self, progress: float, line: str) -> None:
+        bar = f'<progress value="{progress:.4f}"></progress> <code>{html.escape(line)}</code>'
+        self.output.update({"text/html": bar, "text/plain": line}, raw=True)
+
+    def stop(self) -> None:
+        pass
+
+
 class Progress(Callback):
     def __init__(self) -> None:
-        self.bar: bars.Progress | None = None
+        self.bar: TerminalBar | NotebookBar | None = None
         self.first: tuple[float, float] | None = None  # the time and progress of this start's first step
         self.next_update = 0.0
         self.latest = ""
@@ -84,17 +115,12 @@ class Progress(Callback):
             return
         if self.first is None:
             self.first = (moment, progress)
-            if sys.stdout.isatty():
-                self.bar = bars.Progress(
-                    bars.BarColumn(20), bars.TextColumn("{task.description}", markup=False), refresh_per_second=2
-                )
-                self.bar.add_task("", total=1)
-                self.bar.start()
+            self.bar = NotebookBar() if Console().is_jupyter else TerminalBar() if sys.stdout.isatty() else None
         began, done_then = self.first
         left = clock_time((moment - began) * (1 - progress) / (progress - done_then)) if progress > done_then else "?"
         line = f"{progress:4.0%}  step {step}  {left} left  {self.latest}".rstrip()
         if self.bar:
-            self.bar.update(self.bar.task_ids[0], completed=progress, description=printable(line))
+            self.bar.update(progress, printable(line))
         else:
             say(line)
         self.next_update = moment + (0.25 if self.bar else SECONDS_BETWEEN_LINES)

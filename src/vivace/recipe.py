@@ -82,6 +82,12 @@ class Recipe:
     pretrained: str | None = None
     """Start from these weights: a hub name, a folder, a file or an earlier run."""
     seed: int = 17
+    stop_at: float | None = None
+    """End the run at the first evaluation whose main score is this good."""
+    patience: int | None = None
+    """End the run after this many evaluations in a row that have not improved its main score."""
+    min_gain: float = 0.0
+    """With --patience, what an improvement must be larger than."""
 
     # These two are not settings. The rules in vivace.rules measure the user's case against them.
     pinned_samples: int | None = field(default=None, compare=False, repr=False)
@@ -106,6 +112,9 @@ class Recipe:
         check(self.batch_size >= 1, f"--batch-size must be at least 1, not {self.batch_size}.")
         check(0 <= self.lr < math.inf, f"--lr must be a finite number, not below zero; got {self.lr}.")
         check(0 <= self.weight_decay < math.inf, f"--weight-decay must not be below zero; got {self.weight_decay}.")
+        check(math.isfinite(self.stop_at or 0), f"--stop-at must be a finite number, not {self.stop_at}.")
+        check(self.patience is None or self.patience >= 1, f"--patience must be at least 1, not {self.patience}.")
+        check(0 <= self.min_gain < math.inf, f"--min-gain must not be below zero; got {self.min_gain}.")
         names = [algorithm.name for algorithm in self.algorithms]
         for name in names:
             check(names.count(name) == 1, f"The algorithm {name} is listed twice. Keep one.")

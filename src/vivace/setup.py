@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vivace import functional, settings
+from vivace import functional, settings, stopping
 from vivace.build import build_model, set_training
 from vivace.choices import Choices
 from vivace.duration import Timeline
@@ -171,6 +171,7 @@ def prepare(
     check(any(p.requires_grad for p in model.parameters()), "The network has no trainable parameter.")
     set_training(model if sharded else place(model, machine, options))
     task = (rules.recipe.make_task(data.info) if task is None else task).to(machine.device).train()
+    stopping.refuse_unreachable(rules.recipe, task)
     adapt(model, rules.recipe, task, machine, options)
     if sharded:
         probe = fsdp.shard(model, rules.recipe, task, data.train, machine, options)

@@ -73,6 +73,10 @@ class Source:
         """Runs on the device: the place to turn uint8 into normalised floats."""
         return batch
 
+    def name_of(self, index: int) -> str:
+        """How a report names a sample."""
+        return f"sample {index}"
+
     def largest(self) -> np.ndarray:
         """Two of the samples that need the most memory. The microbatch is sized by them."""
         return np.array([0, len(self) - 1])

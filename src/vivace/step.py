@@ -4,8 +4,8 @@ import copy
 import functools
 import gc
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from vivace.checkpoint import Keys, Wanted, laid_out_like
 from vivace.choices import Choices, autocast
 from vivace.duration import Timeline
 from vivace.errors import VivaceError, check
-from vivace.loader import Work, calibration_batches
+from vivace.loader import Work, calibration_batches, input_size
 from vivace.parallel.team import form_team
 from vivace.setup import Setup
 from vivace.source import Batch
@@ -27,6 +27,13 @@ from vivace.task import Loss
 
 
 class Stepper:
+    # Names a part of the step. A profiler puts its own here.
+    span: Callable[[str], AbstractContextManager[object]] = nullcontext
+    # For the log, which sets them back.
+    inputs_seen, has_skipped_layers = 0, False
+    gradient_norm: torch.Tensor | None = None
+    measures_gradient = False
+
     def __init__(self, setup: Setup) -> None:
         recipe = self.recipe = setup.recipe
         self.setup, self.full_plan = setup, full_plan(setup)
@@ -135,12 +142,17 @@ class Stepper:
         report = self.reports[name] if reporting else self.reports[name].copy()
         return Context(*shared, self.states[name], self.caches[name], report, (self.recipe.seed, name, piece))
 
+    def call(self, algorithm: Algorithm, hook: str, *arguments: Any) -> Any:
+        with self.span(f"algorithm {algorithm.name}"):
+            return getattr(algorithm, hook)(*arguments)
+
     def __call__(self, work: Work, progress: float) -> list[Loss]:
         """Update the weights, and return the loss of each microbatch."""
         self.progress, self.plan = progress, work.plan
         multiplier = self.recipe.schedule.multiplier(progress, self.warmup, self.timeline)
+        self.has_skipped_layers |= work.plan.depth < 1 or work.plan.frozen > 0
         for algorithm in self.hooks["before_step"]:
-            algorithm.before_step(self.context(algorithm))
+            self.call(algorithm, "before_step", self.context(algorithm))
         for algorithm in self.hooks["rate"]:
             multiplier = algorithm.rate(multiplier, self.context(algorithm))
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
@@ -150,7 +162,7 @@ class Stepper:
             self.update(work) if work.plan.updates == 1 else [x for part in work.parts() for x in self.update(part)]
         )
         for algorithm in self.hooks["after_step"]:
-            algorithm.after_step(self.context(algorithm))
+            self.call(algorithm, "after_step", self.context(algorithm))
         self.team.after_step(self.step)
         self.step += 1
         return losses
@@ -159,16 +171,17 @@ class Stepper:
         passes: list[list[Loss]] = []
         compute = functools.partial(self.gradients, work, passes)
         for algorithm in self.hooks["gradients"]:
-            compute = functools.partial(algorithm.gradients, compute, self.context(algorithm))
+            compute = functools.partial(self.call, algorithm, "gradients", compute, self.context(algorithm))
         compute()
         self.has_updated = True
-        if self.scaler:
-            if self.hooks["gradients"]:
-                self.multiply_gradients(self.loss_scale())
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        else:
-            self.optimizer.step()
+        with self.span("optimizer"):
+            if self.scaler:
+                if self.hooks["gradients"]:
+                    self.multiply_gradients(self.loss_scale())
+                self.scaler.step(self.optimizer)
+                self.scaler.update()
+            else:
+                self.optimizer.step()
         return passes[0]
 
     def gradients(self, work: Work, passes: list[list[Loss]]) -> None:
@@ -186,14 +199,16 @@ class Stepper:
                     self.release_graphs(index)
                 piece = work.first + index
                 randomness.seed_torch(randomness.derive(self.recipe.seed, "forward", self.step, piece), self.device)
-                finished = self.own_inputs(self.source.finish(dict(batch)), batch)
+                with self.span("loader"):
+                    finished = self.own_inputs(self.source.finish(dict(batch)), batch)
                 # Cached, the casts of gathered weights would outlive them.
-                with autocast(self.device, self.precision, cache=not self.team.sharded):
+                with self.span("forward"), autocast(self.device, self.precision, cache=not self.team.sharded):
                     loss = self.forward(self.runner, finished, piece, reporting=not passes)
                 if work.idle:
                     loss = Loss(loss.total * 0, 0, dict.fromkeys(loss.logged, (loss.total * 0, 0)))
                 mean = loss.total / (loss.samples + (loss.samples == 0) if whole else guess)
-                (self.scaler.scale(mean) if self.scaler else mean).backward()
+                with self.span("backward"):
+                    (self.scaler.scale(mean) if self.scaler else mean).backward()
             losses.append(detached(loss, copy=self.graphs))
         self.team.after_backward()
         passes.append(losses)
@@ -201,6 +216,9 @@ class Stepper:
             count: Any = sum((loss.samples for loss in losses), torch.zeros((), device=self.device))
             count = self.machine.sum(count) if shared else count
             self.multiply_gradients(guess * (world if shared else 1) / (count + (count == 0)))
+        if self.measures_gradient and len(passes) == 1:  # before any clipping
+            found = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in self.with_gradients()]
+            self.gradient_norm = shards.total_norm(found) / (self.loss_scale() if self.scaler else 1)
         if self.scaler and self.hooks["gradients"]:
             gradients = self.multiply_gradients(1 / self.loss_scale())
             # Turns infinity into NaN, which no clipping can hide from the scaler.
@@ -224,19 +242,23 @@ class Stepper:
 
     def forward(self, model: nn.Module, batch: Batch, piece: int, reporting: bool) -> Loss:
         for algorithm in self.hooks["batch"]:
-            batch = algorithm.batch(batch, self.context(algorithm, piece, reporting))
+            batch = self.call(algorithm, "batch", batch, self.context(algorithm, piece, reporting))
+        self.inputs_seen += input_size(batch) * reporting
         outputs = self.task.forward(model, batch)
         loss = self.task.loss(outputs, batch)
         for algorithm in self.hooks["loss"]:
-            loss = algorithm.loss(loss, outputs, batch, self.context(algorithm, piece, reporting))
+            loss = self.call(algorithm, "loss", loss, outputs, batch, self.context(algorithm, piece, reporting))
         return loss
 
     def loss_scale(self) -> torch.Tensor:
         assert self.scaler
         return self.scaler.scale(torch.ones((), device=self.device))
 
+    def with_gradients(self) -> list[Any]:
+        return [p for p in self.parameters if p.grad is not None]
+
     def multiply_gradients(self, factor: torch.Tensor) -> list[torch.Tensor]:
-        gradients = [shards.local(p.grad) for p in self.parameters if p.grad is not None]
+        gradients = [shards.local(p.grad) for p in self.with_gradients()]
         # With CPU offload, the gradients are not where the factor is.
         torch._foreach_mul_(gradients, factor.cpu() if self.setup.options.cpu_offload else factor)
         return gradients

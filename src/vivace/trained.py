@@ -1,5 +1,6 @@
 """Using a run: its network, and its score on any data."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -49,6 +50,14 @@ def open_run(
     return restored, record, model.eval()
 
 
+def data_source(record: Mapping[str, Any], given: Path | str | None) -> str | Builtin:
+    """The data that the caller names, or else the run's own."""
+    recorded = record["data"]
+    source = str(given or "") or (Builtin(recorded["source"]) if recorded["builtin"] else recorded["source"])
+    check(source, "This run's data was built in Python. Give --data.")
+    return source
+
+
 def load(
     run: Path | str,
     recipe: Recipe | Path | str | None = None,
@@ -79,12 +88,10 @@ def evaluate(
     changes = {"skip_broken": True} if skip_broken else {}
     if is_url(run) or RunFolder(run).record.is_file():
         found, record, model = open_run(run, recipe, weights)
-        info, recorded = record["data"]["info"], record["data"]
+        info, source = record["data"]["info"], data_source(record, data)
         fits = all(record["hardware"][key] == machine.describe()[key] for key in ("device", "memory_gib"))
         microbatch = record["choices"]["microbatch"] if fits else min(microbatch, record["choices"]["microbatch"])
         found = settings.assign(found, changes)
-        source = source or (Builtin(recorded["source"]) if recorded["builtin"] else recorded["source"])
-        check(source, "This run's data was built in Python. Give --data.")
         loaded = machine.first_then_rest(lambda: found.load_data(source, info))
     else:
         check(source, f"{run} is no run folder. To score pretrained weights alone, give --data.")

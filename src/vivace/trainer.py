@@ -2,6 +2,8 @@
 
 import copy
 import tempfile
+import time
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -55,8 +57,12 @@ class Trainer:
 
     def fit(self) -> dict[str, Any]:
         """Train, or resume, and return the contents of result.json."""
-        clock, options = Clock(), self.options
+        clock, began, options = Clock(), time.time(), self.options
         machine = find_machine(options.device)
+        if options.track:
+            from vivace.watching import tracking
+
+            machine.on_first(lambda: tracking.load_trackers(options.track))
         setup = prepare(self.recipe, *self.parts, options, machine)
         choices = machine.on_first(lambda: choose(options, machine, setup.probe, setup.timeline))
         # Bad settings must show here, while there is no folder yet to hold them against a corrected command.
@@ -69,7 +75,7 @@ class Trainer:
             folder = open_folder(options.out or machine.on_first(lambda: self.pick_folder(setup, stack)))
             stack.callback(folder.release)
             self.model, self.folder = setup.model, folder.place
-            record, notes = setup.record(choices), notes_on_data(setup)
+            record, notes = setup.record(choices) | {"id": uuid.uuid4().hex}, notes_on_data(setup)
             earlier = machine.on_first(lambda: folder.claim(record))
             if stepper.team.sharded or stepper.team.apart:
                 require_shared(folder, machine)
@@ -80,7 +86,8 @@ class Trainer:
                 differing += ["parallel"] * (earlier.get("parallel", record["parallel"]) != record["parallel"])
                 if record["hardware"]["memory_gib"] > earlier["hardware"]["memory_gib"]:
                     earlier.pop("microbatch_limit", None)
-                record = earlier | {"choices": asdict(choices)} | {key: record[key] for key in ("hardware", "parallel")}
+                renewed = {"choices": asdict(choices)} | {key: record[key] for key in ("hardware", "parallel")}
+                record = {"id": record["id"]} | earlier | renewed
                 if differing and not finished:
                     machine.on_first(lambda: folder.write_record(record))
                     notes.append(f"This start differs in {', '.join(differing)}, so it will not be exact to the bit.")
@@ -100,6 +107,10 @@ class Trainer:
                 clock.spent["setup"] = clock.seconds()
                 if earlier:
                     loop.resume()
+                if options.track and machine.rank == 0:
+                    with clock.timing("setup"):
+                        callbacks.append(feed := tracking.Tracking(setup, record, folder.place, stepper.step, began))
+                    loop.look = None if stepper.team.sharded else feed.look  # all processes would have to join in
                 with process.tuned(choices.threads, options.deterministic):
                     result = loop.run()
             setup.model.eval().zero_grad()
@@ -124,7 +135,7 @@ class Trainer:
             return trial(setup, choices, options, show)
 
     def pick_folder(self, setup: Setup, stack: ExitStack) -> Path:
-        if self.options.smoke:
+        if self.options.smoke and not (self.options.track or self.options.profile):
             return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vivace-smoke-")))
         _, model, task = self.parts
         return default_folder(setup, own_parts=model is not None or task is not None or setup.source is None)

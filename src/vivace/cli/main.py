@@ -11,6 +11,7 @@ import tyro
 import vivace
 from vivace.cli.compare import compare
 from vivace.cli.guard import guarded
+from vivace.cli.look import benchmark, env, report
 from vivace.cli.use import export, predict
 
 
@@ -57,5 +58,5 @@ def main() -> None:
     with guarded():
         if sys.argv[1:2] == ["compare"]:  # it passes on the flags that it does not know
             return compare(sys.argv[2:])
-        commands: dict[str, Any] = {command.__name__: command for command in (compare, evaluate, predict, export)}
-        tyro.extras.subcommand_cli_from_dict(commands, prog="vivace")
+        commands: list[Any] = [compare, evaluate, report, predict, export, benchmark, env]
+        tyro.extras.subcommand_cli_from_dict({command.__name__: command for command in commands}, prog="vivace")

@@ -25,8 +25,10 @@ from vivace.run_folder import RunFolder, open_folder
 from vivace.schedules import Schedule
 from vivace.urls import is_url
 
-SWITCHES: tuple[str, ...] = ("--smoke", "--check", "--time-loader", "--quiet", "--deterministic", "--compile")
-SWITCHES += ("--activation-checkpointing", "--cpu-offload", "--meta-init", "--sync-batch-norm", "--compress-gradients")
+SWITCHES = [
+    *("--smoke", "--check", "--time-loader", "--profile", "--quiet", "--deterministic", "--compile"),
+    *("--activation-checkpointing", "--cpu-offload", "--meta-init", "--sync-batch-norm", "--compress-gradients"),
+]
 
 
 class Command(NamedTuple):

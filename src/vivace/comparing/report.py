@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import jinja2
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vivace import files
+from vivace import drawing, files
 from vivace.comparing import plots, words
 from vivace.comparing.words import Summary
 from vivace.errors import printable
@@ -52,22 +51,21 @@ def markdown(summary: Summary) -> str:
 
 
 def page(summary: Summary) -> str:
-    loader = jinja2.PackageLoader("vivace.comparing", ".")
-    template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("report.html")
     has_runs = any(side["curve"] for side in summary["sides"])
-    return template.render(
+    bars = {side["letter"]: side["seconds"] for side in summary["sides"] if side["seconds"]}
+    return drawing.render(
+        "comparing/report.html",
         summary=summary,
         headlines=words.headlines(summary),
         setting=words.setting(summary),
         tables=words.tables(summary),
-        colour=plots.colour,
+        colour=drawing.colour,
         curves=has_runs and plots.curves(summary),
-        breakdown=has_runs and plots.breakdown(summary),
+        breakdown=has_runs and drawing.breakdown(bars),
     )
 
 
 def write(summary: Summary, out: Path) -> None:
     files.write_json(out / "compare.json", summary)
-    for name, text in {"summary.md": markdown(summary), "report.html": page(summary)}.items():
-        with files.replacing(out / name) as draft:
-            draft.write_text(text, encoding="utf-8", errors="replace")
+    files.write_text(out / "summary.md", markdown(summary))
+    files.write_text(out / "report.html", page(summary))

@@ -1,17 +1,10 @@
 """A comparison in sentences and tables, for the terminal, Markdown and HTML alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from vivace.drawing import ACTIVITIES
 from typing import Any, NamedTuple
 
 Summary = Mapping[str, Any]
-ACTIVITIES = {
-    "setup": "Setting up",
-    "data": "Waiting for data",
-    "compute": "Compute",
-    "compile": "Compiling",
-    "save": "Saving",
-    "eval": "Evaluating (not counted)",
-}
 ABLATION = {"faster": "earns its place", "slower": "costs time"}
 
 

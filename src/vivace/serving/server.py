@@ -80,6 +80,10 @@ class Server:
                     rows = [{"output": output} for output in outputs.tolist()]
                 yield from ({"input": next(places), **row} for row in rows)
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """Tokens as text, for a report."""
+        return "".join(f"{token} " for token in ids)
+
     def rehearsal(self, model: nn.Module) -> Sequence[Any]:
         """Arguments for one cheap pass through the network, which shows what can be folded."""
         return list((self.example(model, 1) or {}).values())

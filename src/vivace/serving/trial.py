@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from vivace.errors import check
-from vivace.recipe import Builtin
 from vivace.serving.server import Feed, Network, Server
 from vivace.source import Request
+from vivace.trained import data_source
 
 TRACED_SIZE, CHECKED_SIZES = 2, (1, 3)
 # fp32 rounds large outputs more coarsely, so beyond 10 the limit grows with them.
@@ -26,10 +26,9 @@ def outputs_of(network: Network, feed: Feed) -> list[Tensor]:
 
 def real_feeds(server: Server, record: Mapping[str, Any], data: Path | str | None, batches: int) -> list[Feed]:
     """Batches from all over the validation split, prepared as for scoring."""
-    recorded = record["data"]
-    source = str(data or "") or (Builtin(recorded["source"]) if recorded["builtin"] else recorded["source"])
-    check(source, "This run's data was built in Python. Give example=, a batch of its inputs.")
-    loaded = server.recipe.load_data(source, recorded["info"])
+    check(data or record["data"]["source"], "This run's data was built in Python. Give example=, a batch of its inputs.")
+    source = data_source(record, data)
+    loaded = server.recipe.load_data(source, record["data"]["info"])
     split = loaded.val or loaded.test
     check(split, f"{source} has no validation or test split. Give another --data.")
     size = min(INT8_BATCH_SIZE, len(split.eval_batches(INT8_BATCH_SIZE)[0]))  # some data is scored a sample at a time

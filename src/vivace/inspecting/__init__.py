@@ -1,0 +1,1 @@
+"""Commands that need no run: timing a network, and describing the environment."""

@@ -1,0 +1,1 @@
+"""Seeing into a run: its gauges, trackers, profile and report."""

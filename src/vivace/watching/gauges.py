@@ -1,0 +1,40 @@
+"""What a training row says beside its losses."""
+
+from contextlib import suppress
+from typing import Any
+
+from vivace import flops, process
+from vivace.choices import Choices
+from vivace.evaluation import plain
+from vivace.loader import input_size
+from vivace.step import Stepper
+
+
+class Gauges:
+    def __init__(self, stepper: Stepper, choices: Choices) -> None:
+        self.stepper, probe = stepper, stepper.setup.probe
+        self.flops_per_input = self.peak = 0.0
+        with suppress(Exception):  # a network that torch cannot count still trains
+            trained = sum(p.numel() for p in stepper.parameters) / sum(p.numel() for p in stepper.model.parameters())
+            # The backward pass costs two forward ones, for the weights that train.
+            self.flops_per_input = probe.sample_flops * (1 + 2 * trained) / 3 * probe.samples / input_size(probe.batch)
+        if self.flops_per_input:
+            self.peak = flops.peak(stepper.machine, choices.precision, choices.threads)
+
+    def reset(self, samples: int, seconds: float) -> None:
+        self.samples, self.seconds = samples, seconds
+        self.stepper.inputs_seen, self.stepper.has_skipped_layers, self.stepper.gradient_norm = 0, False, None
+
+    def read(self, samples: int, seconds: float) -> dict[str, Any]:
+        """Rates are over the time since the last reading."""
+        stepper, machine, elapsed = self.stepper, self.stepper.machine, max(1e-9, seconds - self.seconds)
+        row = {"lr": stepper.optimizer.param_groups[0]["lr"], "samples_per_second": (samples - self.samples) / elapsed}
+        if stepper.timeline.tokens_per_sample:
+            row["tokens_per_second"] = row["samples_per_second"] * stepper.timeline.tokens_per_sample
+        if self.peak and not stepper.has_skipped_layers:
+            rate = self.flops_per_input * stepper.inputs_seen / elapsed
+            row |= {"flops_per_second": rate * machine.world, "mfu": rate / self.peak}
+        if stepper.gradient_norm is not None:
+            row["grad_norm"] = plain(stepper.gradient_norm)
+        self.reset(samples, seconds)
+        return row | {"memory_bytes": process.memory_in_use(machine.device)}
