@@ -9,26 +9,21 @@ transformers gets its fastest settings: SDPA, no mask where nothing is padded, a
 The figures are merged into results/bert_step.json.
 """
 
-import json
 import statistics
 import time
 from collections.abc import Callable
-from importlib.metadata import version
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
 import transformers
 import tyro
 
+from benchmarks.running import merge_case
 from models import bert
 from vivace import process
-from vivace.machine import find_machine
 from vivace.source import Batch
 from vivace.tasks.masked_lm import UNSCORED, MaskedLM
 from vivace.tasks.text_classification import TextClassification
-
-RESULTS = Path(__file__).parent / "results" / "bert_step.json"
 
 
 class Case(NamedTuple):
@@ -109,12 +104,9 @@ def main(cases: tuple[str, ...] = tuple(CASES), device: Literal["cpu", "cuda"] =
         with process.tuned(torch.get_num_threads(), False):
             figures = measure(CASES[name], device)
         print(name, figures, flush=True)
-        results = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
-        mine = results.setdefault(device, {})
-        mine["hardware"] = find_machine(device).describe()
-        mine["versions"] = {library: version(library) for library in ("torch", "transformers")}
-        mine.setdefault("cases", {})[name] = {**CASES[name]._asdict(), "step_seconds": figures}
-        RESULTS.write_text(json.dumps(results, indent=2) + "\n")
+        merge_case(
+            "bert_step", device, ("torch", "transformers"), name, CASES[name]._asdict() | {"step_seconds": figures}
+        )
 
 
 if __name__ == "__main__":

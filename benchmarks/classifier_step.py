@@ -8,13 +8,10 @@ ratio is the median over the rounds of our time over the peer's. The figures are
 results/classifier_step.json.
 """
 
-import json
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any, Literal
 
 import timm
@@ -24,11 +21,9 @@ import torchvision
 import tyro
 from torch import nn
 
+from benchmarks.running import merge_case
 from models import efficientnet, resnet, vit
 from vivace import process
-from vivace.machine import find_machine
-
-RESULTS = Path(__file__).parent / "results" / "classifier_step.json"
 
 
 def contenders(size: int) -> dict[str, dict[str, Callable[[], nn.Module]]]:
@@ -106,12 +101,7 @@ def main(
             case = f"{model}, {batch} pictures of {side} pixels"
             print(case, figures, flush=True)
 
-            results = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
-            mine = results.setdefault(device, {})
-            mine["hardware"] = find_machine(device).describe()
-            mine["versions"] = {library: version(library) for library in ("torch", "timm", "torchvision")}
-            mine.setdefault("cases", {})[case] = figures
-            RESULTS.write_text(json.dumps(results, indent=2) + "\n")
+            merge_case("classifier_step", device, ("torch", "timm", "torchvision"), case, figures)
 
 
 if __name__ == "__main__":

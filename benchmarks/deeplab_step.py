@@ -8,11 +8,8 @@ auxiliary head, channels-last weights and the trainer's allocator setting. Each 
 turn, after one to warm up. The figures are merged into results/deeplab_step.json.
 """
 
-import json
 import timeit
 from collections.abc import Callable
-from importlib.metadata import version
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -20,13 +17,13 @@ import torch.nn.functional as F
 import tyro
 from torchvision.models.segmentation import deeplabv3_resnet50
 
+from benchmarks.running import merge_case
 from models.deeplab import deeplabv3
 from vivace import process
 from vivace.machine import find_machine
 from vivace.tasks.segmentation import Segmentation
 
 NETWORKS = ("torchvision", "v3", "v3+")
-RESULTS = Path(__file__).parent / "results" / "deeplab_step.json"
 
 
 class Case(NamedTuple):
@@ -66,18 +63,15 @@ def make_step(network: str, case: Case, device: torch.device) -> Callable[[], No
 
 def main(cases: tuple[str, ...] = ("small", "large"), device: str = "cpu") -> None:
     machine = find_machine(device)
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    mine = results.setdefault(machine.device.type, {"cases": {}})
-    mine |= {"hardware": machine.describe(), "versions": {name: version(name) for name in ("torch", "torchvision")}}
     for name in cases:
         with process.tuned(machine.cores):
             steps = {network: make_step(network, CASES[name], machine.device) for network in NETWORKS}
             rounds = [[timeit.timeit(s, number=1) for s in steps.values()] for _ in range(1 + CASES[name].timed_steps)]
         seconds = dict(zip(NETWORKS, (round(min(times), 4) for times in zip(*rounds[1:], strict=True)), strict=True))
         speed = {network: round(seconds["torchvision"] / seconds[network], 2) for network in NETWORKS[1:]}
-        mine["cases"][name] = {**CASES[name]._asdict(), "seconds": seconds, "times_as_fast": speed}
-        print(name, mine["cases"][name], flush=True)
-        RESULTS.write_text(json.dumps(results, indent=2) + "\n")
+        figures = {**CASES[name]._asdict(), "seconds": seconds, "times_as_fast": speed}
+        print(name, figures, flush=True)
+        merge_case("deeplab_step", device, ("torch", "torchvision"), name, figures)
 
 
 if __name__ == "__main__":

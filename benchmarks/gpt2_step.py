@@ -10,14 +10,11 @@ taken in a fresh process: on a CPU, the growth of the peak resident size after t
 allocator. The figures are merged into results/gpt2_step.json.
 """
 
-import json
 import multiprocessing
 import statistics
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import version
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import psutil
@@ -25,13 +22,12 @@ import torch
 import tyro
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from benchmarks.running import merge_case
 from models.gpt2 import SIZES, gpt2
 from vivace import process
-from vivace.machine import find_machine
 from vivace.tasks.causal_lm import CausalLM
 
 LIBRARIES = ("vivace", "transformers")
-RESULTS = Path(__file__).parent / "results" / "gpt2_step.json"
 
 
 class Case(NamedTuple):
@@ -126,12 +122,7 @@ def main(
             unit = {"time": "step_seconds", "memory": "peak_mib"}[what]
             print(name, unit, figures, flush=True)
 
-            results = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
-            mine = results.setdefault(device, {})
-            mine["hardware"] = find_machine(device).describe()
-            mine["versions"] = {library: version(library) for library in ("torch", "transformers")}
-            mine.setdefault("cases", {}).setdefault(name, {}).update(CASES[name]._asdict(), **{unit: figures})
-            RESULTS.write_text(json.dumps(results, indent=2) + "\n")
+            merge_case("gpt2_step", device, ("torch", "transformers"), name, CASES[name]._asdict() | {unit: figures})
 
 
 if __name__ == "__main__":

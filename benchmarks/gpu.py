@@ -13,7 +13,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +24,7 @@ from PIL import Image
 
 import vivace
 from benchmarks import running, sources
+from benchmarks.stopwatch import Stopwatch
 from data.pictures import Pictures
 from models import gpt2
 from vivace import lookup, settings
@@ -36,24 +36,9 @@ H100_PEAK = 989e12  # dense bf16, SXM
 MILD = ["channels_last", "blurpool", "ema", "label_smoothing", "progressive_resizing"]
 
 
-class Stopwatch(vivace.Callback):
-    def __init__(self) -> None:
-        self.marks: list[Any] = []
-
-    def on_step(self, step: int, progress: float) -> None:
-        if torch.cuda.is_available():
-            self.marks.append(torch.cuda.Event(enable_timing=True))
-            self.marks[-1].record()
-        else:
-            self.marks.append(time.perf_counter())
-
-    def mean_step(self) -> float:
-        pairs = list(zip(self.marks, self.marks[1:], strict=False))
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        steps = [b - a if isinstance(a, float) else a.elapsed_time(b) / 1000 for a, b in pairs]
-        usual = statistics.median(steps)
-        return statistics.mean(step if step < 50 * usual else usual for step in steps)
+def mean_step(watch: Stopwatch) -> float:
+    usual = statistics.median(steps := watch.steps())
+    return statistics.mean(step if step < 50 * usual else usual for step in steps)
 
 
 class Tokens(vivace.Source):
@@ -113,7 +98,8 @@ def case(row: str, ours: bool, args: argparse.Namespace, scratch: Path) -> tuple
 
 
 def measure(row: str, contender: str, args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    (recipe, data, about), watch, on_gpu = case(row, contender == "vivace", args, scratch), Stopwatch(), not args.tiny
+    recipe, data, about = case(row, contender == "vivace", args, scratch)
+    watch, on_gpu = Stopwatch(torch.cuda.is_available()), not args.tiny
     if contender == "vivace":
         options = {
             "out": scratch / "run",
@@ -126,21 +112,15 @@ def measure(row: str, contender: str, args: argparse.Namespace, scratch: Path) -
         if about.get("data") == "CIFAR-10":
             about["accuracy"] = result["metrics"]["accuracy"]
     else:
-        import composer
-
         from benchmarks import composer_peer
 
-        class Marks(composer.Callback):
-            def batch_end(self, state: Any, logger: Any) -> None:
-                watch.on_step(0, 0)
-
-        steps, more = int(recipe.duration.removesuffix("ba")), {"callbacks": [Marks()]}
+        steps, more = int(recipe.duration.removesuffix("ba")), {"callbacks": [watch.for_composer()]}
         if row == "gpt2" and on_gpu:
             more |= {"device_train_microbatch_size": 32, "compile_config": {}}
         workers = {"workers": (find_machine().cores - 1) * on_gpu * (row == "resnet50")}
         methods = MILD if row == "resnet50" else ["gradient_clipping"]
         composer_peer.train(replace(recipe, warmup="1ba"), data, methods, steps, workers, **more)
-    about |= {"samples_per_second": recipe.batch_size / watch.mean_step(), "seconds": steps * watch.mean_step()}
+    about |= {"samples_per_second": recipe.batch_size / mean_step(watch), "seconds": steps * mean_step(watch)}
     if "H100" in (find_machine().describe()["gpu"] or "") and "flops_a_sample" in about:
         about["model_flop_utilisation"] = about["flops_a_sample"] * about["samples_per_second"] / H100_PEAK
     return about

@@ -4,11 +4,9 @@ arithmetic  FLOPs a second while ResNet-50 trains, over the best rate of a lone 
 90, 94      the time for CIFAR-10 to reach that accuracy, with one seed and no test-time augmentation
 """
 
-import itertools
 import statistics
 import sys
 import tempfile
-import time
 import timeit
 from dataclasses import replace
 from typing import Any
@@ -20,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import vivace
 from benchmarks import running, sources
 from benchmarks.rows import ROWS
+from benchmarks.stopwatch import Stopwatch
 from vivace import lookup, process
 from vivace.machine import find_machine
 
@@ -49,24 +48,16 @@ def arithmetic() -> dict[str, Any]:
         ("resnet20_cifar10", "cifar10", 128, 24),
         ("resnet50_imagenet", "imagenette", 32, 4),
     ):
-        recipe, ends = replace(lookup.find(name), duration=f"{steps}ba", batch_size=batch, lr=1e-3), []
-
-        class Timing(vivace.Callback):
-            def on_step(self, step: int, progress: float) -> None:
-                ends.append(time.perf_counter())  # noqa: B023
-                if progress == 1:
-                    raise InterruptedError  # before the final evaluation
-
+        recipe = replace(lookup.find(name), duration=f"{steps}ba", batch_size=batch, lr=1e-3)
+        watch = Stopwatch(skips_scoring=True)
         with tempfile.TemporaryDirectory() as out:
-            trainer = vivace.Trainer(
-                recipe, sources.find(data), callbacks=[Timing()], out=out, device="cpu", quiet=True
-            )
+            trainer = vivace.Trainer(recipe, sources.find(data), callbacks=[watch], out=out, device="cpu", quiet=True)
             try:
                 trainer.fit()
             except InterruptedError:
                 with FlopCounterMode(display=False) as counter:
                     trainer.model(torch.randn(2, 3, recipe.train_size, recipe.train_size)).sum().backward()
-        rate = counter.get_total_flops() / 2 * batch / statistics.median(b - a for a, b in itertools.pairwise(ends))
+        rate = counter.get_total_flops() / 2 * batch / statistics.median(watch.steps())
         found[name] = {"flops": rate, "share_of_peak": rate / found["peak_flops"]}
     return found | {"hardware": find_machine("cpu").describe(), "versions": {"torch": torch.__version__}}
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -63,3 +64,15 @@ def save(kind: str, name: str, content: dict[str, Any]) -> None:
 def saved(kind: str, name: str) -> dict[str, Any] | None:
     path = RESULTS / kind / f"{name}.json"
     return json.loads(path.read_text()) if path.exists() else None
+
+
+def merge_case(name: str, device: str, libraries: Sequence[str], case: str, figures: dict[str, Any]) -> None:
+    """Into results/NAME.json, beside the other cases and devices."""
+    from vivace.machine import find_machine
+
+    path, machine = RESULTS / f"{name}.json", find_machine(device)
+    results = json.loads(path.read_text()) if path.exists() else {}
+    mine = results.setdefault(machine.device.type, {})
+    mine |= {"hardware": machine.describe(), "versions": {library: version(library) for library in libraries}}
+    mine.setdefault("cases", {}).setdefault(case, {}).update(figures)
+    path.write_text(json.dumps(results, indent=2) + "\n")

@@ -9,18 +9,18 @@ with ChannelsLast, and with Vivace's allocator setting too. Figures go to result
 
 import argparse
 import contextlib
-import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from benchmarks.stopwatch import Stopwatch
 
 RESULTS = Path(__file__).parent / "results" / "throughput.json"
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
@@ -50,69 +50,44 @@ def recipe_for(case: Case) -> Any:
     return replace(lookup.find(case.recipe), duration=f"{steps}ba", batch_size=case.batch, **fixed)
 
 
-def train_vivace(case: Case, data: str, ends: list[float]) -> None:
+def train_vivace(case: Case, data: str, watch: Stopwatch) -> None:
     import vivace
-
-    class Timing(vivace.Callback):
-        def on_step(self, step: int, progress: float) -> None:
-            ends.append(time.perf_counter())
-            if progress == 1:
-                raise InterruptedError  # before the final evaluation
 
     with tempfile.TemporaryDirectory() as out, contextlib.suppress(InterruptedError):
         options = {"precision": "fp32", "microbatch": case.batch, "quiet": True, "eval_every": "99ep"}
-        vivace.Trainer(recipe_for(case), data, callbacks=[Timing()], out=out, **options).fit()
+        vivace.Trainer(recipe_for(case), data, callbacks=[watch], out=out, **options).fit()
 
 
-def train_composer(case: Case, data: str, ends: list[float], channels_last: bool, workers: int) -> None:
+def train_composer(case: Case, data: str, watch: Stopwatch, channels_last: bool, workers: int) -> None:
     import composer.algorithms
-    import torch
-    from PIL import Image
-    from torchvision import transforms as T
+    from torch.utils.data import DataLoader
+
+    from benchmarks.composer_peer import Pictures
 
     recipe = recipe_for(case)
     loaded = recipe.load_data(data)
-    source = loaded.train
-    crop = T.RandomCrop(32, padding=4) if recipe.crop == "shift" else T.RandomResizedCrop(224)
-    transform = T.Compose([crop, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(recipe.mean, recipe.std)])
-
-    class Pictures(torch.utils.data.Dataset):
-        """What torchvision's CIFAR10 and ImageFolder do."""
-
-        def __len__(self) -> int:
-            return len(source)
-
-        def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-            item = source.pictures[index]
-            image = Image.fromarray(item) if source.pictures.ndim > 1 else Image.open(item).convert("RGB")
-            return transform(image), int(source.targets[index])
-
-    class Timing(composer.Callback):
-        def batch_end(self, state: Any, logger: Any) -> None:
-            ends.append(time.perf_counter())
-
     model = composer.models.ComposerClassifier(recipe.make_model(loaded.info), len(loaded.info["classes"]))
     composer.Trainer(
         model=model,
-        train_dataloader=torch.utils.data.DataLoader(Pictures(), case.batch, shuffle=True, num_workers=workers),
+        train_dataloader=DataLoader(Pictures(recipe, loaded.train), case.batch, shuffle=True, num_workers=workers),
         max_duration=recipe.duration,
         optimizers=composer.optim.DecoupledSGDW(model.parameters(), LR, recipe.momentum, weight_decay=1e-4),
         schedulers=composer.optim.CosineAnnealingScheduler(),
         algorithms=[composer.algorithms.ChannelsLast()] * channels_last,
-        callbacks=[Timing()],
+        callbacks=[watch.for_composer()],
         precision="fp32",
         progress_bar=False,
     ).fit()
 
 
 def measure(args: argparse.Namespace) -> None:
-    (name,), (contender,), ends = args.cases, args.contenders, []
+    (name,), (contender,), watch = args.cases, args.contenders, Stopwatch(skips_scoring=True)
     case, data = CASES[name], args.cifar if name.startswith("resnet20") else args.photos
     if contender == "vivace":
-        train_vivace(case, data, ends)
+        train_vivace(case, data, watch)
     else:
-        train_composer(case, data, ends, "channels_last" in contender, args.peer_workers)
-    print(case.batch / statistics.median(b - a for a, b in itertools.pairwise(ends[case.warmup - 1 :])))
+        train_composer(case, data, watch, "channels_last" in contender, args.peer_workers)
+    print(case.batch / statistics.median(watch.steps()[case.warmup - 1 :]))
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from data import coco_files, decode, holdout, layout, pairs, survey
 from data.box_source import BoxSource, Scene
 from data.coco_files import Contents
-from data.orientation import DrawnOn, Photo, label_turns, orientation_of, turn_boxes
+from data.orientation import DrawnOn, Photo, label_turns, turn_boxes
 from vivace.errors import VivaceError, check
 from vivace.source import Data
 
@@ -19,18 +19,12 @@ from vivace.source import Data
 Facts = tuple[int, tuple[int, int]]
 
 
-def inspect(path: str) -> Facts:
-    with decode.opened(path) as image:
-        facts = orientation_of(image), decode.upright_size(image)
-        decode.pixels(image, scale=1 / 8)
-    return facts
-
-
 def read_photos(file: Path, images: Sequence[coco_files.Image]) -> list[Photo]:
     paths = coco_files.find_images(file, images)
     for path in paths:
         check(os.path.isfile(path), f"{file} lists {path}, which does not exist. Add it, or remove it from the list.")
-    facts = survey.remembered("photos", survey.stamp(paths), list[Facts], lambda: survey.in_threads(inspect, paths))
+    key = survey.stamp(paths)
+    facts = survey.remembered("photos", key, list[Facts], lambda: survey.in_threads(decode.inspect, paths))
     photos = []
     for image, path, (orientation, size) in zip(images, paths, facts, strict=True):
         photo = Photo(path, orientation, size, (image.width, image.height) if image.width and image.height else None)

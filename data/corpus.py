@@ -9,7 +9,6 @@ import functools
 import hashlib
 import itertools
 import os
-import re
 import shutil
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -25,17 +24,15 @@ from rich.progress import Progress, SpinnerColumn, TextColumn
 
 from data import layout, remote
 from data.documents import Files, Reader, Stream, Texts, is_streamed
+from data.hub import HUB_NAME, hub_dataset
 from data.text_layout import find_splits, sort_out, split_of_file
 from data.token_store import Corpus, Writer, cached, hold_out
 from data.tokenizer import Tokenizer
-from vivace.errors import VivaceError, check, require
+from vivace.errors import check
 from vivace.recipe import Builtin
 from vivace.storage import Store
 from vivace.urls import is_url, redact
 
-__all__ = ["Corpora", "Corpus", "builtin_texts", "load_corpora"]
-
-HUB_NAME = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 VAL_SHARE = 0.05
 BATCH = 1 << 20  # characters tokenized at once
 SAVE_SECONDS = 20.0
@@ -158,15 +155,7 @@ def is_one_file(source: str, identity: Any) -> bool:
 
 
 def hub_splits(source: str, column: str) -> dict[str, Reader]:
-    datasets = require("datasets", "text")
-    name, _, config = source.removeprefix("hf://datasets/").partition(":")
-    try:
-        found = datasets.load_dataset(name, config or None, streaming=True)
-    except Exception as error:  # the hub, its HTTP client and `datasets` share no base class
-        raise VivaceError(
-            f"{source} is no file or folder here, and the Hugging Face hub did not supply it ({error}). Check "
-            "the path, or the name (owner/name, or owner/name:config) and the network connection."
-        ) from error
+    found = hub_dataset(source, streaming=True)
     splits = {layout.SPLITS[split.lower()]: split for split in found if split.lower() in layout.SPLITS}
     check(splits, f"{source} has no train split, only {', '.join(found)}. Download its files and give their folder.")
     return {ours: Stream(found[theirs], f"{source} ({theirs})", column) for ours, theirs in splits.items()}

@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from data import jpeg
+from data.orientation import orientation_of
 from vivace.errors import VivaceError
 
 # Pillow cannot read HEIC. It is listed so that such photos are refused by name, not passed over.
@@ -49,7 +50,9 @@ def opened(path: str, content: bytes | None = None) -> Iterator[Image.Image]:
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
     """Width and height once the EXIF orientation is applied."""
-    return image.size[::-1] if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else image.size
+    # Pillow gives a TIFF's size upright already.
+    is_turned = image.format != "TIFF" and orientation_of(image) >= 5
+    return image.size[::-1] if is_turned else image.size
 
 
 def pixels(image: Image.Image, scale: float = 1.0) -> Tensor:
@@ -58,7 +61,7 @@ def pixels(image: Image.Image, scale: float = 1.0) -> Tensor:
         image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
     image.load()  # which turns a TIFF by itself
     # Not ImageOps.exif_transpose, which also rewrites the EXIF data and fails on a camera's odd tags.
-    if (turn := TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+    if (turn := TURNS.get(orientation_of(image))) is not None:
         image = image.transpose(turn)
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit grey to white.
@@ -71,6 +74,14 @@ def pixels(image: Image.Image, scale: float = 1.0) -> Tensor:
     return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB"))).permute(2, 0, 1)
 
 
+def inspect(path: str) -> tuple[int, tuple[int, int]]:
+    """The orientation tag and the upright size of a file that is found to decode."""
+    with opened(path) as image:
+        facts = orientation_of(image), upright_size(image)
+        pixels(image, scale=1 / 8)
+    return facts
+
+
 class Encoded:
     """A picture in memory whose size is known before it is decoded. `name` is for messages."""
 
@@ -81,12 +92,12 @@ class Encoded:
             return
         with opened(name, content) as image:
             self.width, self.height = upright_size(image)
-            if image.getexif().get(ExifTags.Base.Orientation) in TURNS:
+            if orientation_of(image) != 1:
                 self.header = None
 
     def pixels(self, scale: float = 1.0, bottom: int | None = None, rough: bool = False) -> np.ndarray:
         """(H, W, 3), as `pixels` gives it. The rows from `bottom` on, counted at full size, may be missing."""
-        if self.header and jpeg.simplejpeg:
+        if self.header:
             shrink = shrinkage(self.width, self.height, scale)
             with suppress(ValueError):  # such as a rare subsampling
                 return jpeg.top_rows(self.content, self.header, shrink, (bottom or self.height) // shrink + 1, rough)

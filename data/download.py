@@ -6,8 +6,8 @@ import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 
-from data.cache import cache_folder
 from vivace import files
+from vivace.downloads import cache_folder
 from vivace.errors import VivaceError, check
 
 

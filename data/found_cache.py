@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from data import watch
-from data.cache import cache_folder
 from data.labelled import Found, Labelled
 from data.survey import digest
 from vivace import files
+from vivace.downloads import cache_folder
 
-VERSION = 1
+VERSION = 2
 FEWEST = 2000  # pictures. Fewer are read again in no time.
 ALIGNMENT = 64
 

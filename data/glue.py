@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data import layout
+from data.hub import hub_dataset, name_and_config
 from data.rows import read_rows
-from data.table_splits import Splits, hub_dataset, hub_records, is_hub_name
+from data.table_splits import Splits, hub_records, is_hub_name
 from data.tables import Column, Record, from_rows, read_table
 from vivace.errors import VivaceError, check
 from vivace.urls import is_url, redact
@@ -59,7 +60,7 @@ def task_named(name: str) -> str | None:
 def task_of(source: str) -> str | None:
     """The task that --data names, as glue/SST-2 and nyu-mll/glue:sst2 do."""
     if is_hub_name(source):
-        return task_named(source.partition(":")[2])
+        return task_named(name_and_config(source)[1])
     path = layout.existing(source) if is_url(source) else Path(source).expanduser().absolute()
     return task_named(path.name) if path.is_dir() else None
 
@@ -67,7 +68,7 @@ def task_of(source: str) -> str | None:
 def tasks_in(source: str) -> dict[str, str]:
     """Each task that a GLUE folder or hub name holds, and where."""
     if is_hub_name(source):
-        return {task: f"{source.partition(':')[0]}:{task}" for task in TASKS}
+        return {task: f"{name_and_config(source)[0]}:{task}" for task in TASKS}
     root = layout.existing(source)
     found = (
         {task_named(entry.name): entry.path for entry in layout.entries(root) if entry.is_dir()}
@@ -82,7 +83,7 @@ def read_glue(source: str, name: str) -> Splits:
     task, source = TASKS[name], tasks_in(source).get(name, source)
     splits: Splits = {}
     if is_hub_name(source):
-        for key, split in hub_dataset(source.removeprefix("hf://datasets/").partition(":")[0], name).items():
+        for key, split in hub_dataset(source).items():
             if key in SPLITS:
                 splits[SPLITS[key]] = hub_records(split, f"{source} ({key})", task.columns)
     elif (folder := layout.existing(source)).is_dir():

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from data import decode
-from data.cache import cache_folder
 from data.labelled import Labelled, key_of
 from data.records import content_of
 from vivace import files
+from vivace.downloads import cache_folder
 from vivace.errors import VivaceError, check
 
 CHUNK = 256

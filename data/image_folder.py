@@ -101,6 +101,8 @@ def read_folder(source: Path, classes: Collection[str], with_test: bool, skip: b
         check(count or loose or split == "test", f"{folder} holds no images. Put them there, or check --data.")
         is_class = any(name in classes or (split != "all" and name not in ("images", folder.name)) for name in below)
         by_class = source.is_dir() and (len(below) > 1 or is_class) and len(loose) <= max(1, count // 10)
+        if by_class and split != "all":
+            by_class = not image_labels.overruled(below, folder, tables([split]))
         if by_class and split == "all" and (beside := tables([split])):
             pairs = image_labels.consult([(path, name) for name, paths in below.items() for path in paths], beside)
             by_class = bool(pairs)

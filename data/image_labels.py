@@ -43,6 +43,15 @@ def consult(foldered: list[tuple[str, str]], tables: list[Path]) -> Pairs | None
     return {"all": foldered} if pairs.keys() == {"train"} else pairs
 
 
+def overruled(below: Mapping[str, list[str]], folder: Path, tables: list[Path]) -> bool:
+    """Whether a split's own table shows that its subfolders are not the classes."""
+    own = [table for table in tables if table.parent == folder or table.stem.lower() == folder.name.lower()]
+    if own := [table for table in own if table.suffix.lower() != ".txt"]:  # ImageNet's train.txt is slow to read
+        with suppress(VivaceError):
+            return consult([(path, name) for name, paths in below.items() for path in paths], own) is None
+    return False
+
+
 def devkit_labels(truth: Path, paths: list[str]) -> Labels:
     """The development kit numbers the classes in an order of its own, which meta.mat gives."""
     from scipy.io import loadmat

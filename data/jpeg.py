@@ -4,11 +4,7 @@ import struct
 from typing import NamedTuple
 
 import numpy as np
-
-try:
-    import simplejpeg
-except ModuleNotFoundError:  # a checkout that was copied to a machine and not installed: Pillow does it all
-    simplejpeg = None
+import simplejpeg
 
 BASELINE, PROGRESSIVE, SCAN, METADATA = 0xC0, 0xC2, 0xDA, 0xE1
 MOST_SEGMENTS = 64

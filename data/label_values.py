@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from data import layout
+from data.rows import read_text
 from vivace.errors import VivaceError, check
 from vivace.tasks.segmentation import IGNORE
 
@@ -30,11 +31,7 @@ def listed_names(root: Path) -> dict[int, str] | None:
     """A classes.txt names the values 0, 1, 2 and so on, one a line."""
     for entry in layout.entries(root):
         if entry.name.lower() == "classes.txt":
-            try:
-                lines = Path(entry).read_text("utf-8-sig").splitlines()
-            except UnicodeDecodeError as error:
-                raise VivaceError(f"{entry.path} is not UTF-8 text. Save it again as UTF-8.") from error
-            return dict(enumerate(filter(None, map(str.strip, lines))))
+            return dict(enumerate(filter(None, map(str.strip, read_text(entry.path).splitlines()))))
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from data import decode, holdout, label_values, layout, pairs, survey
 from data.mask_source import MaskSource, read_mask
-from data.orientation import DrawnOn, Photo, label_turns, orientation_of
+from data.orientation import DrawnOn, Photo, label_turns
 from data.pairs import Case
 from vivace.errors import check
 from vivace.source import Data
@@ -27,9 +27,7 @@ class Facts(NamedTuple):
 
 
 def inspect(case: Case) -> Facts:
-    with decode.opened(case.images[0]) as image:
-        orientation, size = orientation_of(image), decode.upright_size(image)
-        decode.pixels(image, scale=1 / 8)
+    orientation, size = decode.inspect(case.images[0])
     mask, tagged = read_mask(case.label)
     photo = Photo(case.images[0], 1 if tagged else orientation, size, (mask.shape[1], mask.shape[0]))
     check(

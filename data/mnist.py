@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from data import layout, remote, watch
-from data.cache import cache_folder
 from data.download import download
 from data.labelled import Found, in_memory
 from data.pack_format import MANIFEST
 from vivace import files
+from vivace.downloads import cache_folder
 from vivace.errors import VivaceError, check
 from vivace.storage import Store
 from vivace.urls import is_url

@@ -14,13 +14,11 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from data import decode, device_pictures
-from data.framing import DRAWS, Framing, centre, random_box
+from data.framing import Framing, centre, random_box
 from data.records import Records, encoded
 from vivace.algorithms import Plan
 from vivace.machine import Machine
 from vivace.source import Batch, Request, Source
-
-__all__ = ["DRAWS", "Framing", "Pictures", "centre", "random_box"]
 
 LONGEST_SIDE_RATIO = 8
 CACHED_FLOATS = 1 << 18  # as many as stay in a core's cache from one pass to the next

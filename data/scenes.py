@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from data.cache import cache_folder
+from vivace.downloads import cache_folder
 from vivace.recipe import Builtin
 
 VERSION = 1

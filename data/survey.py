@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from data.cache import cache_folder
 from vivace import files
+from vivace.downloads import cache_folder
 
 T = TypeVar("T")
 R = TypeVar("R")

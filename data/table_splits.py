@@ -1,15 +1,15 @@
 """The splits of a labelled data set: one table, a folder of tables, a URL or a hub name."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from data import layout
-from data.corpus import HUB_NAME
-from data.tables import SUFFIXES, Column, MissingColumn, Record, from_objects, locate, read_table
-from data.text_layout import ABOUT_THE_DATA, named_in
-from vivace.errors import VivaceError, check, require
+from data.hub import HUB_NAME, hub_dataset
+from data.tables import SUFFIXES, WORKBOOK, Column, MissingColumn, Record, from_objects, locate, read_table
+from data.text_layout import ABOUT_THE_DATA, outside_runs
+from vivace.errors import VivaceError, check
 
 Splits = dict[str, list[Record]]
 
@@ -19,16 +19,17 @@ def is_hub_name(source: str) -> bool:
 
 
 def is_table(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+    return name.lower().endswith((*SUFFIXES, WORKBOOK))
 
 
 def read_splits(source: str, columns: Sequence[Column]) -> tuple[Splits, list[str]]:
     """The records of each split, with the label in the last column, and notes. One file is the training split."""
     if is_hub_name(source):
-        name, _, config = source.removeprefix("hf://datasets/").partition(":")
-        found = {layout.SPLITS.get(key.lower()): (key, split) for key, split in hub_dataset(name, config).items()}
+        found = {layout.SPLITS.get(key.lower()): (key, split) for key, split in hub_dataset(source).items()}
         found.pop(None, None)
-        return {str(ours): hub_records(split, f"{source} ({key})", columns) for ours, (key, split) in found.items()}, []
+        read = {str(ours): hub_records(split, f"{source} ({key})", columns) for ours, (key, split) in found.items()}
+        left_out = [f"The {ours} split has no labels, and is left out." for ours in read if not read[ours]]
+        return {ours: records for ours, records in read.items() if records}, left_out
     path = layout.existing(source)
     files, notes = ({"train": [path]}, []) if path.is_file() else split_files(path)
     splits = {}
@@ -45,11 +46,12 @@ def read_splits(source: str, columns: Sequence[Column]) -> tuple[Splits, list[st
 def split_files(folder: Path) -> tuple[dict[str, list[Path]], list[str]]:
     """A table's split is named by a folder above it or by a word of its name, as in reviews_train.csv."""
     files = [Path(name) for name in layout.walk(folder, SUFFIXES) if not ABOUT_THE_DATA.fullmatch(Path(name).name)]
+    files = outside_runs(files)
     check(files, f"{folder} holds no tables ({', '.join(SUFFIXES)}). Check the path given to --data.")
     splits: dict[str, list[Path]] = {}
     for file in files:
         above = [layout.SPLITS.get(part.strip().lower()) for part in file.relative_to(folder).parent.parts]
-        splits.setdefault(next(filter(None, above), None) or named_in(file) or "", []).append(file)
+        splits.setdefault(next(filter(None, above), None) or layout.split_in(file.name) or "", []).append(file)
     rest = splits.pop("", [])
     if rest and "train" not in splits:
         splits["train"], rest = rest, []
@@ -61,17 +63,6 @@ def split_files(folder: Path) -> tuple[dict[str, list[Path]], list[str]]:
         for other in others:
             raise VivaceError(f"{names[0]} and {other} could each be the {split} split. Move one, or give one file.")
     return splits, [f"Tables that name no split were left out: {len(rest)}, such as {name}." for name in rest[:1]]
-
-
-def hub_dataset(name: str, config: str) -> Mapping[str, Any]:
-    datasets = require("datasets", "text")
-    try:
-        return datasets.load_dataset(name, config or None)
-    except Exception as error:  # the hub, its HTTP client and `datasets` share no base class
-        raise VivaceError(
-            f"{name} is no file or folder here, and the Hugging Face hub did not supply it ({error}). Check "
-            "the path, or the name (owner/name, or owner/name:config) and the network connection."
-        ) from error
 
 
 def hub_records(split: Any, name: str, columns: Sequence[Column]) -> list[Record]:

@@ -1,4 +1,4 @@
-"""Named columns from CSV, TSV, JSON Lines and Parquet files, as text. Every row remembers where it came from."""
+"""Named columns from CSV, TSV, JSON Lines, Parquet and Excel files, as text. Every row remembers where it came from."""
 
 import functools
 import unicodedata
@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from data.rows import Row, read_rows, read_text
+from data.workbooks import read_sheets
 from vivace.errors import VivaceError, check, require
 
 DELIMITED = (".csv", ".tsv", ".tab", ".txt")
 JSON = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*DELIMITED, *JSON, ".parquet")
+# Read only where it is named: in a folder, it is likely to lie beside its own copy as CSV.
+WORKBOOK = ".xlsx"
 HEADER_WITHIN = 30  # rows
 
 # The names that a column may have. The first one present is taken.
@@ -38,9 +41,15 @@ class MissingColumn(VivaceError):
 def read_table(path: str | Path, columns: Sequence[Column]) -> list[Record]:
     """The cells of those columns, whose names match in any letter case. No value is ever taken to mean "missing"."""
     file, suffix = str(path), Path(path).suffix.lower()
-    check(suffix in SUFFIXES, f"{file} is not a table. Give a file that ends in one of: {', '.join(SUFFIXES)}.")
-    if suffix in DELIMITED:
-        records = from_rows(file, read_rows(file), columns)
+    known = (*SUFFIXES, WORKBOOK)
+    check(suffix in known, f"{file} is not a table. Give a file that ends in one of: {', '.join(known)}.")
+    if suffix == WORKBOOK:
+        records = from_workbook(file, columns)
+    elif suffix in DELIMITED:
+        rows = read_rows(file)
+        if len(columns) == 1 and rows and len(rows[0][1]) == 1 and matches(rows[0][1], columns[0]):
+            rows = read_rows(file, "\t")  # one column, so what looks like a separator is text
+        records = from_rows(file, rows, columns)
     elif suffix in JSON:
         records = from_json(file, columns)
     else:
@@ -77,24 +86,40 @@ def locate(names: Sequence[str], columns: Sequence[Column], place: str) -> list[
     return places
 
 
-def from_rows(file: str, rows: Sequence[Row], columns: Sequence[Column]) -> list[Record]:
+def from_rows(file: str, rows: Sequence[Row], columns: Sequence[Column], unit: str = "line") -> list[Record]:
     """The rows below the header, which is the first one to name the columns. Titles above it are passed over."""
     check(rows, f"{file} is empty.")
     top = [(sum(bool(matches(cells, column)) for column in columns), len(cells)) for _, cells in rows[:HEADER_WITHIN]]
     start = max(range(len(top)), key=lambda index: (top[index][0], top[index][1] > 1))
     line, header = rows[start]
-    places = locate(header, columns, f"{file}, line {line}")
+    places = locate(header, columns, f"{file}, {unit} {line}")
     width = max(index for index, name in enumerate(header) if name) + 1
     records = []
     for line, cells in rows[start + 1 :]:
         if len(cells) < width or any(cells[width:]):
             raise VivaceError(
-                f"{file}, line {line}: the header has {width} cells, and this row has {len(cells)}: {cells!r:.120}. "
+                f"{file}, {unit} {line}: the header has {width} cells, and this row has {len(cells)}: {cells!r:.120}. "
                 "Complete or remove the row. Put quotes round any text that holds the separator or a line break."
             )
         if cells != header:  # which comes again where files were joined
-            records.append(Record(file, "line", line, tuple(tidy(cells[place]) for place in places)))
+            records.append(Record(file, unit, line, tuple(tidy(cells[place]) for place in places)))
     return records
+
+
+def from_workbook(file: str, columns: Sequence[Column]) -> list[Record]:
+    """From the one sheet that has the columns."""
+    found, missing = {}, []
+    for name, rows in read_sheets(file).items():
+        try:
+            found[name] = from_rows(f"{file} ({name})", rows, columns, "row")
+        except MissingColumn as error:
+            missing.append(error)
+    if missing and not found:
+        raise missing[0]
+    check(
+        len(found) <= 1, f"{file}: the sheets {' and '.join(found)} each have these columns. Save the one to use alone."
+    )
+    return next(iter(found.values()), [])
 
 
 def from_json(file: str, columns: Sequence[Column]) -> list[Record]:

@@ -10,14 +10,14 @@ from vivace.errors import check
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_(infos?|dict)|state)\.json", re.I)
 
 
-def named_in(file: Path) -> str | None:
-    """The split in a name such as wiki.valid.tokens or train-00000-of-00008.parquet."""
-    splits = {layout.SPLITS.get(word) for word in re.findall("[a-z]+", file.name.lower())} - {None}
-    return splits.pop() if len(splits) == 1 else None
-
-
 def split_of_file(name: str) -> str:
     return next((layout.SPLITS[word] for word in name.lower().split(".") if word in layout.SPLITS), "train")
+
+
+def outside_runs(files: list[Path]) -> list[Path]:
+    """With --data . the run's own folder lands among the data."""
+    runs = {file.parent for file in files if file.name == "recipe.json"}
+    return [file for file in files if not runs or runs.isdisjoint(file.parents)]
 
 
 def find_splits(source: str) -> tuple[dict[str, list[str]], list[str]]:
@@ -31,9 +31,7 @@ def find_splits(source: str) -> tuple[dict[str, list[str]], list[str]]:
 def sort_out(root: Path, everything: list[Path], source: str) -> tuple[dict[str, list[str]], list[str]]:
     """The same from the visible files' names alone."""
     everything = [file for file in everything if not (file.parent == root and ABOUT_THE_DATA.fullmatch(file.name))]
-    # With --data . the run's own folder lands among the text.
-    runs = {file.parent for file in everything if file.name == "recipe.json"}
-    everything = [file for file in everything if not runs or runs.isdisjoint(file.parents)]
+    everything = outside_runs(everything)
     files = [file for file in everything if file.name.lower().endswith(SUFFIXES)]
     kinds = ", ".join(suffix for suffix in SUFFIXES if suffix.count(".") == 1)
     check(files, f"{source} holds no text files ({kinds}). Give their folder, or a single file of any name.")
@@ -44,12 +42,12 @@ def sort_out(root: Path, everything: list[Path], source: str) -> tuple[dict[str,
             break
         root /= min(inside)
     # A word inside a name counts only where every file has one. Otherwise it is chance, as in unit-test.md.
-    by_word = all(map(named_in, files))
+    by_word = all(layout.split_in(file.name) for file in files)
     splits: dict[str | None, list[str]] = {}
     for file in files:
         top = file.relative_to(root).parts[0]
         split = layout.SPLITS.get((top.partition(".")[0] if file.parent == root else top).strip().lower())
-        splits.setdefault(split or (named_in(file) if by_word else None), []).append(str(file))
+        splits.setdefault(split or (layout.split_in(file.name) if by_word else None), []).append(str(file))
 
     left_out, rest = [str(file) for file in sorted(set(everything) - set(files))], splits.pop(None, [])
     if "train" in splits and len(splits) > 1:

@@ -16,8 +16,9 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock
 
-from data.cache import cache_folder
+from vivace.downloads import cache_folder
 from vivace.errors import check
+from vivace.files import replacing
 
 FORMAT = 1
 CHUNK = 1 << 20  # how many array items are handled at once
@@ -101,9 +102,8 @@ class Writer:
         for file in self.files.values():
             file.flush()
             os.fsync(file.fileno())
-        draft = self.progress.with_suffix(".draft")
-        draft.write_text(json.dumps([self.tokens, self.documents, state]))
-        draft.replace(self.progress)
+        with replacing(self.progress) as draft:
+            draft.write_text(json.dumps([self.tokens, self.documents, state]))
 
     def finish(self, **facts: Any) -> Corpus:
         self.save(None)

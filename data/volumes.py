@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data import holdout, label_values, layout, pairs, survey
-from data.cache import cache_folder
 from data.pairs import Case
 from data.volume_source import Volume, VolumeSource
+from vivace.downloads import cache_folder
 from vivace.errors import VivaceError, check, require
 from vivace.files import replacing
 from vivace.source import Data

@@ -66,8 +66,8 @@ def read(source: str) -> dict[str, Tensor]:
     return state
 
 
-def load(model: nn.Module, state: Mapping[str, Tensor], head: str | None = None, new: Collection[str] = ()) -> bool:
-    """Copy `state` into the model, and return whether the head was loaded too.
+def load(model: nn.Module, state: Mapping[str, Tensor], head: str | None = None, new: Collection[str] = ()) -> None:
+    """Copy `state` into the model.
 
     The layer named `head` keeps its fresh values where the file has none of its shape, and the keys in `new`
     may be absent. Any other difference is an error.
@@ -89,4 +89,3 @@ def load(model: nn.Module, state: Mapping[str, Tensor], head: str | None = None,
             f"The weights do not fit this {type(model).__name__}: {found}. Choose the model they were trained as."
         )
     model.load_state_dict(state, strict=False)
-    return head_fits

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from data.tokenizer import Tokenizer
 
 BERT_BASE = "google-bert/bert-base-uncased"
+# These number their positions from the one after the padding token's id.
+ROBERTAS = (
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "data2vec-text"),
+    *("esm", "ibert", "longformer", "luke", "xmod"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +105,10 @@ class BertRecipe(Recipe):
             if "bert" in network:
                 config["context"] = max(config["context"], self.max_length)
             else:
+                room = context_of(network)
                 config["pad_token_id"] = tokenizer.pad
+                if config.get("model_type") in ROBERTAS:
+                    config["max_position_embeddings"] = room + unused_positions(config)
         check(
             self.max_length <= (context := context_of(network)),
             f"This network reads at most {context} tokens, and --max-length is {self.max_length}. Lower it.",
@@ -140,9 +148,13 @@ class BertRecipe(Recipe):
             model.load_pretrained(self.pretrained, record and weights.read(self.pretrained), new_head)
 
 
+def unused_positions(config: Info) -> int:
+    if config.get("model_type") not in ROBERTAS:
+        return 2 * (config.get("model_type") == "mpnet")
+    return 2 if config.get("pad_token_id") is None else config["pad_token_id"] + 1
+
+
 def context_of(network: Info) -> int:
     if "bert" in network:
         return network["bert"]["context"]
-    positions = network["transformers"].get("max_position_embeddings", 512)
-    # RoBERTa and its kin keep two positions for padding, which is why they list 514.
-    return positions - 2 if positions % 8 == 2 else positions
+    return network["transformers"].get("max_position_embeddings", 512) - unused_positions(network["transformers"])

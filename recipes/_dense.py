@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from vivace import files
 from vivace.errors import check
 from vivace.recipe import Builtin, Change, Info, Recipe
+from vivace.run_folder import run_record
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,8 +39,7 @@ class DenseRecipe(Recipe):
         return self.pretrained not in (None, pinned)
 
     def earlier_run(self) -> dict[str, Any] | None:
-        record = Path(self.pretrained or "").expanduser() / "recipe.json"
-        return files.read_json(record) if self.pretrained and record.is_file() else None
+        return run_record(self.pretrained) if self.pretrained else None
 
     def has_new_classes(self, info: Info) -> bool:
         """A head that has as many classes may still have other ones."""

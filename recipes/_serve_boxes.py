@@ -55,7 +55,7 @@ class BoxServer(Server):
         sizes = readable(find_files(inputs, decode.SUFFIXES, "pictures"), query)
         scenes = [Scene(path, path, size, np.zeros((0, 7), np.float32)) for path, size in sizes.items()]
         head: Any = getattr(model, "roi_heads", model)
-        if 0 < query.min_score < getattr(head, "score_thresh", 0):
+        if query.min_score < getattr(head, "score_thresh", 0):
             head.score_thresh = query.min_score
         for path, batch in zip(sizes, batches(BoxSource(scenes, self.recipe.resolution), 1, machine), strict=True):
             found, (target,) = without_background(model(batch["inputs"])[0]), batch["targets"]

@@ -99,8 +99,7 @@ class LabelServer(EncoderServer):
         is_pair, classes = len(self.columns(Query())) == 2, self.info["classes"]
         if format == "transformers":
             texts = '{"text": "One text.", "text_pair": "Another."}' if is_pair else '"A text."'
-            options = ", truncation=True" + ', function_to_apply="none"' * (not classes)
-            return PIPELINE.replace("TASK", self.task).replace("TEXTS", texts + options)
+            return PIPELINE.replace("TASK", self.task).replace("TEXTS", f"{texts}, truncation=True")
         return (
             ENCODING.replace("TEXTS", '"One text.", "Another."' if is_pair else '"A text."')
             + "(logits,) = run(input_ids=ids, attention_mask=mask, token_type_ids=np.array([encoded.type_ids]))\n"

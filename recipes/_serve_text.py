@@ -19,7 +19,7 @@ from vivace.serving.server import Network, Row, Server
 TABLES = tuple(suffix for suffix in tables.SUFFIXES if suffix not in documents.PLAIN)
 SUFFIXES = (*documents.PLAIN, *TABLES)
 # Files that people have texts in, and that are not read.
-FOREIGN = (".xlsx", ".xls", ".ods", ".docx", ".pdf", ".jpg", ".jpeg", ".png")
+FOREIGN = (".xls", ".ods", ".docx", ".pdf", ".jpg", ".jpeg", ".png")
 BYTE_SPECIALS = {"eos": "[EOS]", "pad": "[PAD]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 
 
@@ -40,17 +40,20 @@ def is_path(given: Any, query: Query) -> bool:
     if query.literal:
         return False
     path = os.path.expanduser(given)
-    looks_so = isinstance(given, Path) or (path.split() == [path] and path.lower().endswith((*SUFFIXES, *FOREIGN, "/")))
+    looks_so = isinstance(given, Path) or (
+        path.split() == [path] and path.lower().endswith((*SUFFIXES, tables.WORKBOOK, *FOREIGN, "/"))
+    )
     check(os.path.exists(path) or not looks_so, f"{given} does not exist. If it is the text itself, give --literal.")
     return os.path.exists(path)
 
 
 def file_samples(path: str, columns: Sequence[tables.Column], query: Query) -> Iterator[Sample]:
     check(
-        path.lower().endswith(SUFFIXES),
-        f"{path} is not one of {' '.join(SUFFIXES)}. Save it so. If it is the text itself, give --literal.",
+        path.lower().endswith((*SUFFIXES, tables.WORKBOOK)),
+        f"{path} is not one of {' '.join(SUFFIXES)} .xlsx. Save it so. If it is the text itself, give --literal.",
     )
-    if path.lower().endswith(tables.SUFFIXES if query.text_column else TABLES):  # a .txt file may be either
+    # A .txt file may be either.
+    if path.lower().endswith((*(tables.SUFFIXES if query.text_column else TABLES), tables.WORKBOOK)):
         for record in tables.read_table(path, [*columns, *query.keep]):
             texts, kept = record.cells[: len(columns)], record.cells[len(columns) :]
             yield Sample(record.place, texts, dict(zip(query.keep, kept, strict=True)))
@@ -85,6 +88,7 @@ def read_samples(inputs: Sequence[Any], columns: Sequence[tables.Column], query:
 
 class TextServer(Server):
     class_axis = -1
+    reads_tables = True
     # Whether a text stands between [CLS] and [SEP].
     is_framed = True
 

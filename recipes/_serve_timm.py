@@ -15,7 +15,6 @@ from vivace.errors import VivaceError, check, require
 
 OTHER_FORMATS = "Export it with --format onnx or --format torch."
 RESNET_STEM = 64
-VIT_EPS = 1e-6
 
 
 def architecture(recipe: ImageRecipe, model: Any) -> tuple[str, dict[str, Any]]:

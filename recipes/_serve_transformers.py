@@ -80,6 +80,8 @@ def save_transformers(server: TextServer, model: Any, folder: Path) -> Network:
     if server.task == "text-classification":
         names = info["classes"] or ["value"]
         stock.config.id2label, stock.config.label2id = dict(enumerate(names)), {n: i for i, n in enumerate(names)}
+        # Without this, a pipeline would pass a regression's value through a sigmoid.
+        stock.config.problem_type = "single_label_classification" if info["classes"] else "regression"
     if "std" in info:
         # Our head works in standard units, and a hook turns them into the labels'.
         head = [layer for layer in stock.modules() if getattr(layer, "out_features", None) == 1][-1]

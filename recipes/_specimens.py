@@ -42,8 +42,14 @@ def text_model(name: str, size: str | None, length: int | None) -> Specimen:
 def detector(name: str, side: int) -> Specimen:
     from models import detection
 
-    model = detection.detector(*[name] * (name != "detector"), resolution=(side, side))  # type: ignore[misc, arg-type]
-    target = {"boxes": side * torch.tensor([[0.1, 0.1, 0.6, 0.5], [0.5, 0.4, 0.9, 0.9]]), "labels": torch.tensor([1, 2])}
+    try:
+        model = detection.detector("fasterrcnn_resnet50_fpn" if name == "detector" else name, resolution=(side, side))
+    except ValueError as error:
+        raise VivaceError(f"There is no detector named {name!r}. Try one such as fcos_resnet18_fpn.") from error
+    target = {
+        "boxes": side * torch.tensor([[0.1, 0.1, 0.6, 0.5], [0.5, 0.4, 0.9, 0.9]]),
+        "labels": torch.tensor([1, 2]),
+    }
     return Specimen(model, lambda count: (list(torch.rand(count, 3, side, side)), [target] * count), 2)
 
 

@@ -246,9 +246,7 @@ def test_a_regression_answers_in_the_labels_units_everywhere():
     (row,) = vivace.predict(run, ["One text.", "Another."])
     assert 880 < row["value"] < 960
     vivace.export(run, "out", "transformers")
-    (theirs,) = transformers.pipeline("text-classification", "out")(
-        [{"text": "One text.", "text_pair": "Another."}], function_to_apply="none"
-    )
+    (theirs,) = transformers.pipeline("text-classification", "out")([{"text": "One text.", "text_pair": "Another."}])
     assert theirs["score"] == pytest.approx(row["value"], abs=1e-3)
 
 

@@ -77,7 +77,7 @@ def test_a_small_split_is_decoded_once_and_gives_the_same_batches(crop, train, m
 
 def test_pillow_alone_gives_nearly_the_same_crops(monkeypatch):
     quick = epochs(source_of(Framing()))
-    monkeypatch.setattr(jpeg, "simplejpeg", None)
+    monkeypatch.setattr(jpeg, "header", lambda content: None)
     assert (epochs(source_of(Framing())).float() - quick).abs().mean() < 2.5
 
 

@@ -73,7 +73,7 @@ def test_the_hub_gives_a_task_and_any_table_with_its_class_names(hub):  # noqa: 
         datasets.Dataset.from_dict(rows).cast_column("label", kinds).to_parquet(file := io.BytesIO())
         return file.getvalue()
 
-    labels = {"train": [0, 2, 1], "validation_matched": [1], "validation_mismatched": [2, 2], "test_matched": [-1]}
+    labels = {"train": [0, 2, 1], "validation_matched": [1], "validation_mismatched": [2, 2], "test": [-1]}
     listing = "".join(f"  - {{split: {split}, path: {split}-*}}\n" for split in labels)
     hub.files = {f"{split}-00000-of-00001.parquet": parquet(values) for split, values in labels.items()}
     hub.files["README.md"] = f"---\nconfigs:\n- config_name: mnli\n  data_files:\n{listing}---\n".encode()
@@ -82,6 +82,7 @@ def test_the_hub_gives_a_task_and_any_table_with_its_class_names(hub):  # noqa: 
     assert found == {"train": [0, 2, 1], "val": [1], "test": [2, 2]}
     assert glue.task_of("some/text:mnli") == "mnli"
     assert read_splits("some/text:mnli", ("premise", "label"))[0]["train"][1].cells == (A, "contradiction")
+    assert "test" not in read_splits("some/text:mnli", ("premise", "label"))[0]
 
 
 def test_a_url_gives_its_table(server):  # noqa: F811

@@ -252,3 +252,12 @@ def test_a_faulty_test_split_or_cache_folder_stops_nothing_else(monkeypatch):
     scored = load("d", trained=load("d").info)
     assert (len(scored.val), scored.test) == (2, None)
     assert "unknown" in scored.notes[-1]
+
+
+def test_a_splits_table_overrules_subfolders_that_are_no_classes():
+    for split in ("train", "val"):
+        for number in range(4):
+            picture(f"d/{split}/part{number // 2}/{split}{number}.jpg", number + 9 * len(split))
+        rows = "".join(f"{split}{number}.jpg,{('cat', 'dog')[number % 2]}\n" for number in range(4))
+        Path(f"d/{split}.csv").write_text(f"file,label\n{rows}")
+    assert labels(load("d")) == {"val0.jpg": "cat", "val1.jpg": "dog", "val2.jpg": "cat", "val3.jpg": "dog"}

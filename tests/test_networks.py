@@ -3,6 +3,7 @@
 import importlib
 import json
 import math
+from pathlib import Path
 
 import pytest
 import timm
@@ -211,3 +212,11 @@ def test_hub_weights_give_the_same_logits_in_timms_network_and_ours():
     )
     assert type(ours) is not type(timms) and isinstance(ours.fc, nn.Linear) and ours.fc.weight.any()
     torch.testing.assert_close(ours.eval()(x), timms.eval()(x), atol=1e-4, rtol=0)
+
+
+def test_fast_leaves_out_what_does_not_suit_the_network():
+    smoke("fast --model convnet", "run")
+    followed = json.loads(Path("run/recipe.json").read_text())["followed"]
+    assert [change["value"] for change in followed if change["setting"] == "remove"] == [["progressive_depth"]]
+    with pytest.raises(vivace.VivaceError, match="changed 0 layers"):
+        smoke("fast --model convnet --add progressive_depth", "other")

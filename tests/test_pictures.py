@@ -11,7 +11,8 @@ from torchvision.transforms import v2
 from toys import picture
 
 from data import decode
-from data.pictures import DRAWS, Framing, Pictures, random_box
+from data.framing import DRAWS, Framing, random_box
+from data.pictures import Pictures
 from vivace import Request
 from vivace.algorithms import Plan
 from vivace.randomness import uniform
@@ -29,6 +30,8 @@ def test_each_orientation_is_turned_as_pillow_turns_it(name, orientation):
     exif[274] = orientation
     expected = ImageOps.exif_transpose(Image.open(picture(name, exif=exif)))
     assert np.array_equal(read(name).permute(1, 2, 0), np.array(expected))
+    with decode.opened(name) as image:
+        assert decode.upright_size(image) == expected.size
 
 
 def fetch(path, framing, train=False, epoch=0, size=None):

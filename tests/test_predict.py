@@ -186,6 +186,7 @@ def test_boxes_are_the_evaluations_in_the_pictures_own_pixels():
     boxes = [[row[side] for side in ("left", "top", "right", "bottom")] for row in rows]
     assert np.allclose(boxes, expected["boxes"][kept] * batch["targets"][0]["scale"].repeat(2), atol=0.06)
     assert vivace.predict(run, path, min_score=1)[0]["label"] is None
+    assert len(vivace.predict(run, path, min_score=0)) >= len(rows)
 
 
 def test_a_spreadsheets_rows_keep_their_order_and_their_other_columns():
@@ -214,6 +215,9 @@ def test_a_text_may_be_given_itself_or_in_files(capsys):
     with pytest.warns(UserWarning, match="cut to 64 tokens"):
         assert vivace.predict(run, "longer than any file name " * 20)[0]["label"]
     assert "does not exist" in refusal(capsys, run, "reveiws.csv")
+    Path("notes/b.csv").write_text("text,id\nA dog,1\n")
+    assert "lies in an input folder" in refusal(capsys, run, "notes", "--out", "notes/b.csv")
+    assert Path("notes/b.csv").read_text() == "text,id\nA dog,1\n"
 
 
 @pytest.mark.parametrize("name", ["bert_c4", "bert_c4:speedrun"])

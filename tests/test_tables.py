@@ -107,7 +107,8 @@ def test_rows_need_no_header(tmp_path):
         ("t.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}\n', "t.jsonl, line 2: there is no column named label"),
         ("t.jsonl", '{"text": "a", "label": null}\n', "t.jsonl, line 1: the label is empty"),
         ("t.jsonl", '{"text": "a", "label": [1, 2]}\n', "t.jsonl, line 1: .* is not one text or number"),
-        ("t.xlsx", "", "t.xlsx is not a table"),
+        ("t.xlsx", "", "cannot be read as a workbook"),
+        ("t.ods", "", "t.ods is not a table"),
     ],
 )
 def test_a_bad_row_is_an_error_that_names_its_file_and_line(tmp_path, name, text, message):
@@ -164,3 +165,45 @@ def test_two_copies_of_a_split_are_not_added_together(tmp_path):
     write(tmp_path / "train.jsonl", '{"text": "a", "label": 1}\n')
     with pytest.raises(VivaceError, match="could each be the train split"):
         read_splits(str(tmp_path), COLUMNS)
+
+
+def test_one_column_has_no_separator(tmp_path):
+    path = write(tmp_path / "t.csv", 'text\nGood; really\n"so, so"\nends;\n')
+    assert [record.cells[0] for record in read_table(path, ["text"])] == ["Good; really", "so, so", "ends;"]
+
+
+def test_a_workbook_gives_the_one_sheet_that_has_the_columns():
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on the data"])
+    for title in ("Reviews", "Old"):
+        sheet = book.create_sheet(title)
+        for row in (
+            ["Reviews of 2026"],
+            [],
+            [None, "Text", "LABEL", "remark"],
+            *([None, *row] for row in CLEAN),
+            [None, "null", 3],
+        ):
+            sheet.append(row)
+    book.save("t.XLSX")
+    with pytest.raises(VivaceError, match="Reviews and Old each have"):
+        cells("t.XLSX")
+    sheet.sheet_state = "hidden"
+    book.save("t.XLSX")
+    assert cells("t.XLSX") == [*CLEAN, ("null", "3")]
+    assert read_table("t.XLSX", COLUMNS)[0].place == "t.XLSX (Reviews), row 4"
+
+
+def test_trainset_and_testset_are_splits_and_a_run_beside_them_is_no_data(tmp_path):
+    for name in ("trainset", "TestSet"):
+        write(tmp_path / f"{name}.csv", f"text,label\n{name},a\n")
+    for name in ("recipe.json", "metrics.jsonl"):
+        write(tmp_path / "runs/first" / name, "{}")
+    splits, notes = read_splits(str(tmp_path), COLUMNS)
+    assert {split: [row.cells[0] for row in rows] for split, rows in splits.items()} == {
+        "train": ["trainset"],
+        "test": ["TestSet"],
+    }
+    assert not notes

@@ -12,11 +12,17 @@ from vivace.recipe import Info, Recipe
 
 
 def build_model(
-    recipe: Recipe, info: Info, model: nn.Module | None = None, inherited: Collection[str] = (), pretrained: bool = True
+    recipe: Recipe,
+    info: Info,
+    model: nn.Module | None = None,
+    inherited: Collection[str] = (),
+    pretrained: bool = True,
+    optional: Collection[str] = (),
 ) -> tuple[nn.Module, dict[str, int]]:
     """The network, and how many layers each algorithm changed.
 
     `inherited` names surgery that the pretrained weights went through, which must come before loading them.
+    `optional` names algorithms that may find no layer to change.
     """
     changed = {}
 
@@ -26,7 +32,7 @@ def build_model(
                 torch.default_generator.manual_seed(randomness.derive(recipe.seed, algorithm.name))
                 changed[algorithm.name] = algorithm.model(model)
                 check(
-                    changed[algorithm.name],
+                    changed[algorithm.name] or algorithm.name in optional,
                     f"{algorithm.name} changed 0 layers of this {type(model).__name__}. "
                     f"Loosen its settings, or leave it out: --remove {algorithm.name}.",
                 )

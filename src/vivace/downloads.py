@@ -35,12 +35,15 @@ def locked(folder: Path, how: int) -> Iterator[None]:
 
 
 def size_of(folder: Path) -> int:
-    return int(folder.name.rpartition("-")[2])
+    """A name says 0 where the server gave no size. Drafts are hidden, and may vanish while they are measured."""
+    named = int(folder.name.rpartition("-")[2])
+    return named or sum(path.stat().st_size for path in folder.rglob("[!.]*") if path.is_file())
 
 
 def make_room(root: Path) -> None:
     folders = sorted(root.glob("[0-9a-f]" * 24 + "-[0-9]*"), key=lambda folder: folder.stat().st_mtime_ns)
-    excess = sum(map(size_of, folders)) - limit()
+    sizes = {folder: size_of(folder) for folder in folders}
+    excess = sum(sizes.values()) - limit()
     for folder in folders:
         if excess <= 0:
             return
@@ -49,12 +52,12 @@ def make_room(root: Path) -> None:
                 shutil.rmtree(folder)
         except BlockingIOError:
             continue
-        excess -= size_of(folder)
+        excess -= sizes[folder]
 
 
 @contextmanager
 def holding(url: str, version: object, size: int) -> Iterator[Path]:
-    """A folder for `size` bytes from this URL, which no process deletes until the block ends."""
+    """A folder for `size` bytes from this URL, or 0 if not known. No process deletes it until the block ends."""
     check(
         size <= limit(),
         f"{url} holds {size / 1e9:,.2f} GB, and the cache takes {limit() / 1e9:g} GB. Raise VIVACE_CACHE_GB.",
@@ -83,3 +86,6 @@ def filling(folder: Path) -> Iterator[None]:
     """One process downloads while the others wait."""
     with locked(folder, fcntl.LOCK_EX):
         yield
+    if folder.parent.name.endswith("-0"):  # only now can it be measured
+        with locked(folder.parents[1], fcntl.LOCK_EX):
+            make_room(folder.parents[1])

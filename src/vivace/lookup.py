@@ -12,7 +12,7 @@ from typing import Any
 
 from vivace import settings
 from vivace.errors import VivaceError, check, unknown
-from vivace.recipe import Origin, Recipe
+from vivace.recipe import Builtin, Origin, Recipe
 
 
 def zoo() -> list[str]:
@@ -98,3 +98,9 @@ def restore(base: Recipe, record: Mapping[str, Any]) -> Recipe:
     module, variant = (base.origin.module, base.origin.variant) if base.origin else ("", "")
     origin = Origin(module, variant, settings.flatten(recipe), recorded=True)
     return replace(recipe, origin=origin, pinned_samples=base.pinned_samples and record["data"]["train_samples"])
+
+
+def source_of(record: Mapping[str, Any]) -> Any:
+    """What a run was given as --data. None where its data was built in Python."""
+    data = record["data"]
+    return Builtin(data["source"]) if data["builtin"] else data["source"]

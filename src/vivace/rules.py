@@ -1,7 +1,7 @@
 """How the settings that the user left alone follow the ones they changed. docs/recipes.md states each rule."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -77,15 +77,20 @@ class Rules:
                 self.change(setting, value, reason)
                 self.pinned[setting] = value
 
-    def spare_pretrained_weights(self) -> None:
+    def unasked(self) -> list[Algorithm]:
+        """The algorithms that came with the variant, and that the user has neither added nor tuned."""
         wanted = {*self.inherited, *(setting.partition(".")[0] for setting in self.chosen)}
-        present = [algorithm.name for algorithm in self.recipe.algorithms]
-        harmful = {*self.recipe.finetune_leaves_out, *(a.name for a in self.recipe.algorithms if a.initialises)}
-        harmful = harmful.intersection(present, self.pinned["algorithms"]) - wanted
-        if harmful:
-            self.recipe = settings.assign(self.recipe, {"algorithms": [n for n in present if n not in harmful]})
-            reason = "the pretrained weights were not made for it; --add keeps it"
-            self.changes.append(Change("remove", sorted(harmful), reason))
+        return [a for a in self.recipe.algorithms if a.name in self.pinned["algorithms"] and a.name not in wanted]
+
+    def leave_out(self, names: Collection[str], reason: str) -> None:
+        if names:
+            kept = [algorithm.name for algorithm in self.recipe.algorithms if algorithm.name not in names]
+            self.recipe = settings.assign(self.recipe, {"algorithms": kept})
+            self.changes.append(Change("remove", sorted(names), reason))
+
+    def spare_pretrained_weights(self) -> None:
+        harmful = [a.name for a in self.unasked() if a.initialises or a.name in self.recipe.finetune_leaves_out]
+        self.leave_out(harmful, "the pretrained weights were not made for it; --add keeps it")
 
     def fine_tune_as_baseline(self) -> None:
         """Our own variants move fresh weights with Muon, at rates that would wipe out what pretrained ones know."""
@@ -166,30 +171,31 @@ class Rules:
 
     def fit_optimizer(self, batch_ratio: float, steps_ratio: float) -> None:
         """Both ratios are this run's over the pinned run's."""
-        pinned, recipe = self.pinned, self.recipe
-        was, kind = optim.optimizer_class(pinned["optimizer"]), optim.optimizer_class(recipe.optimizer)
+        recipe = self.recipe
+        was, kind = optim.optimizer_class(self.pinned["optimizer"]), optim.optimizer_class(recipe.optimizer)
         lr, decay, is_fresh = self.switch_optimizer(was, kind)
-        reasons = []
+        factors: dict[str, float] = {}  # of the rate, by reason
         if kind is was and recipe.lr_follows == "steps":
-            lr *= steps_ratio**-STEPS_EXPONENT
-            reasons += ["lower for more steps, and higher for fewer"] * (steps_ratio != 1)
+            factors["lower for more steps, and higher for fewer"] = steps_ratio**-STEPS_EXPONENT
         elif batch_ratio != 1 and not is_fresh:
-            linear = issubclass(kind, torch.optim.SGD) or (kind is was and recipe.lr_follows_batch_linearly)
-            lr *= batch_ratio if linear else math.sqrt(batch_ratio)
-            reasons.append("in proportion to " + ("the batch" if linear else "the batch's square root"))
+            if issubclass(kind, torch.optim.SGD) or (kind is was and recipe.lr_follows_batch_linearly):
+                factors["in proportion to the batch"] = batch_ratio
+            else:
+                factors["in proportion to the batch's square root"] = math.sqrt(batch_ratio)
             if is_decoupled(kind):
                 self.change("weight_decay", rounded(decay * batch_ratio), "in proportion to the batch")
-        if recipe.pretrained and not pinned["pretrained"] and recipe.finetune_lr_factor != 1:
-            lr *= recipe.finetune_lr_factor
-            reasons.append(f"times {recipe.finetune_lr_factor} for pretrained weights")
-        if reasons:
-            self.change("lr", rounded(lr), ", ".join(reasons))
-        if pinned["lr"] and (second := self.recipe.optimizer_options.get("adamw_lr")):
-            options = {
-                **self.recipe.optimizer_options,
-                "adamw_lr": rounded(float(second) * self.recipe.lr / pinned["lr"]),
-            }
-            self.change("optimizer_options", options, "adamw_lr in proportion to the rate")
+        if recipe.pretrained and not self.pinned["pretrained"]:
+            factors[f"times {recipe.finetune_lr_factor} for pretrained weights"] = recipe.finetune_lr_factor
+        if reasons := [reason for reason, factor in factors.items() if factor != 1]:
+            self.change("lr", rounded(math.prod([lr, *factors.values()])), ", ".join(reasons))
+        self.fit_adamw_lr()
+
+    def fit_adamw_lr(self) -> None:
+        """Muon's second rate keeps its proportion to the first."""
+        options = self.recipe.optimizer_options
+        if self.pinned["lr"] and options.get("adamw_lr") and "optimizer_options" not in self.chosen:
+            rate = rounded(float(options["adamw_lr"]) * self.recipe.lr / self.pinned["lr"])
+            self.change("optimizer_options", {**options, "adamw_lr": rate}, "adamw_lr in proportion to the rate")
 
     def keep_shares(self, timeline: Timeline, pinned: Timeline) -> None:
         def follow(value: str) -> str:

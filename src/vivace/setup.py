@@ -161,7 +161,8 @@ def prepare(
             f"{algorithm.name} alters pictures in the loader, which this data cannot do: --remove {algorithm.name}.",
         )
 
-    build = functools.partial(build_model, rules.recipe, data.info, model, rules.inherited)
+    optional = {algorithm.name: algorithm for algorithm in rules.unasked() if algorithm.initialises}
+    build = functools.partial(build_model, rules.recipe, data.info, model, rules.inherited, optional=optional)
     sharded = options.is_sharded(machine.world)
     if sharded:
         from vivace.parallel import fsdp
@@ -179,6 +180,9 @@ def prepare(
         probe = Probe(model, task, data.train, machine)
     if options.activation_checkpointing:
         probe.sample_bytes *= 2  # the probe saw nothing of the block that is being run again
+    idle = [name for name, each in optional.items() if changed.get(name) == 0 or not each.suits(model, probe.batch)]
+    rules.leave_out(idle, "it does not suit this network")
+    changed = {name: count for name, count in changed.items() if name not in idle}
     timeline = rules.after_data(data.train, probe.nominal_rate)
     found = (rules.recipe, rules.changes, rules.inherited, source, data, model, changed, task, machine)
     return Setup(*found, probe, timeline, options)

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 from vivace import downloads, files
 from vivace.errors import VivaceError, check, require
@@ -178,6 +178,11 @@ class Store:
 
         # Not fsspec's `find`, which takes a lost connection for an empty folder.
         def children(system: Any, path: str) -> dict[str, dict[str, Any]]:
+            if self.scheme in WEB and "?" in path:
+                # fsspec joins each link to the end of the URL, and takes a listing's query from its options alone.
+                path, _, query = path.partition("?")
+                params = parse_qsl(query, keep_blank_values=True)
+                system = type(system)(**system.storage_options | {"params": params, "skip_instance_cache": True})
             path = path.rstrip("/")
             found = system.ls(path + "/" * (self.scheme in WEB), detail=True)
             named = {posixpath.basename(x["name"].rstrip("/")): x for x in found if x["name"].rstrip("/") != path}
@@ -263,7 +268,8 @@ class Store:
     @contextmanager
     def copies(self, listing: dict[str, Entry]) -> Iterator[Path]:
         """A local folder with those files. However many they are, one open file holds them in the cache."""
-        with downloads.holding(self.url, listing, sum(file.size or 0 for file in listing.values())) as folder:
+        sizes = [file.size for file in listing.values()]
+        with downloads.holding(self.url, listing, 0 if None in sizes else sum(filter(None, sizes))) as folder:
             root = folder / posixpath.basename(self.url)
             with downloads.filling(folder), ThreadPoolExecutor(TRANSFERS) as pool:
                 wanted = [name for name in listing if not (root / name).exists()]

@@ -52,8 +52,7 @@ def open_run(
 
 def data_source(record: Mapping[str, Any], given: Path | str | None) -> str | Builtin:
     """The data that the caller names, or else the run's own."""
-    recorded = record["data"]
-    source = str(given or "") or (Builtin(recorded["source"]) if recorded["builtin"] else recorded["source"])
+    source = str(given or "") or lookup.source_of(record)
     check(source, "This run's data was built in Python. Give --data.")
     return source
 

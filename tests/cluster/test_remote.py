@@ -18,7 +18,7 @@ from servers import SECRET
 from toys import Crash, same_weights, saved_weights
 
 import vivace
-from vivace.storage import Missing, Store, Unreachable
+from vivace.storage import Entry, Missing, Store, Unreachable
 from vivace.urls import redact
 
 SERVERS = [pytest.param(name, marks=pytest.mark.real) for name in ("s3", "sftp")]
@@ -216,3 +216,27 @@ def test_a_failed_run_still_sends_its_log():
     with pytest.raises(InterruptedError):
         vivace.Trainer(Text(), "toy", out=Files().url, quiet=True, callbacks=[Crash(1)]).fit()
     assert len(losses("store")) == 2
+
+
+def test_a_web_folder_is_listed_with_its_query():
+    class Guarded(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            return super().send_head() if self.path.endswith("?token=a%2Bb") else self.send_error(403)
+
+    Path("site/in").mkdir(parents=True)
+    Path("site/in/a.txt").write_text("a")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Guarded) as web:
+        threading.Thread(target=web.serve_forever, daemon=True).start()
+        with Store(f"http://127.0.0.1:{web.server_port}/site?token=a%2Bb").mirrored() as folder:
+            assert (folder / "in/a.txt").read_text() == "a"
+        web.shutdown()
+
+
+def test_files_of_unknown_size_count_against_the_limit(new_machine, monkeypatch):
+    monkeypatch.setenv("VIVACE_CACHE_GB", "2.5e-6")
+    Path("store").mkdir()
+    for name in "abcd":
+        Path("store", name).write_bytes(bytes(1000))
+        with Store(Files().url).cached(name, Entry(None, "")):
+            pass
+    assert len(list(Path(os.environ["VIVACE_CACHE"]).glob("remote/*/files/*"))) == 2

@@ -8,7 +8,7 @@ from compare_kit import accuracy_after, record_of, result_of, write_run, write_s
 
 import vivace
 from vivace import files
-from vivace.comparing import children, race, sides
+from vivace.comparing import children, sides
 from vivace.duration import parse
 
 BASE, OVERHEAD = "recipes.resnet20_cifar10:baseline", 3
@@ -51,7 +51,8 @@ def trained(monkeypatch):
 
     monkeypatch.setattr(children, "python", python)
     monkeypatch.setattr(children, "measure", measure)
-    monkeypatch.setattr(race, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for module in ("budget", "survey"):
+        monkeypatch.setattr(f"vivace.comparing.{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
     return SimpleNamespace(runs=started, clock=clock)
 
 

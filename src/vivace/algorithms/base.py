@@ -97,6 +97,10 @@ class Algorithm(Component):
         """Alter the network in place, before the optimizer exists. Return how many layers changed."""
         return 0
 
+    def suits(self, model: nn.Module, batch: Batch) -> bool:
+        """Whether it can work on this network and data. If not, and it `initialises`, a variant leaves it out."""
+        return True
+
     def start(self, context: Context) -> None:
         """Check the settings against this run and fill `context.state`. A checkpoint is restored after this."""
 

@@ -1,10 +1,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from vivace import functional
 from vivace.algorithms.base import Algorithm, Context, Stage
 from vivace.errors import check
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from vivace.source import Batch
 
 PIXELS = 1 << 18  # enough to estimate a patch's covariance
 
@@ -23,6 +29,10 @@ class Whitening(Algorithm):
     def __post_init__(self) -> None:
         check(self.eps > 0, "whitening.eps must be above zero.")
 
+    def suits(self, model: nn.Module, batch: Batch) -> bool:
+        layer = functional.first_convolution(model)
+        return layer is not None and getattr(batch.get("inputs"), "shape", ())[1:2] == (layer.in_channels,)
+
     def start(self, context: Context) -> None:
         import numpy as np
 
@@ -31,7 +41,10 @@ class Whitening(Algorithm):
 
         source, layer = context.setup.data.train, functional.first_convolution(context.model)
         side = source.plan.size
-        check(layer and side, "whitening needs pictures of one size and a convolution to start: --remove whitening.")
+        check(
+            side and self.suits(context.model, context.setup.probe.batch),
+            "whitening needs pictures of one size, and a first convolution that reads them: --remove whitening.",
+        )
         assert layer and side
         indices = context.rng().permutation(np.arange(len(source)))[: max(16, PIXELS // side**2)]
         pictures = source.finish(source.fetch(Request(indices, source.plan, train=True)))["inputs"]

@@ -20,7 +20,7 @@ from vivace.cli.guard import guarded
 from vivace.cli.launch import launch
 from vivace.errors import check
 from vivace.options import Options
-from vivace.recipe import Builtin, Recipe
+from vivace.recipe import Recipe
 from vivace.run_folder import RunFolder, open_folder
 from vivace.schedules import Schedule
 from vivace.urls import is_url
@@ -122,8 +122,7 @@ def parse(module: ModuleType, argv: Sequence[str]) -> Command:
     if record:
         lookup.refuse_unnamed_code(recipe, record)
         options = record.get("cooperation", {}) | options
-        data = record["data"]
-        values.setdefault("data", Builtin(data["source"]) if data["builtin"] else data["source"])
+        values.setdefault("data", lookup.source_of(record))
     devices = values.get("devices", 1)
     check(devices >= 1, f"--devices must be at least 1, not {devices}.")
     switches = values.get("check", False), values.get("time_loader", False)

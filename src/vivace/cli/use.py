@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from vivace.errors import printable
+from vivace.serving.destination import Format, local
 from vivace.serving.query import Query
 
 Run = Annotated[str, tyro.conf.arg(metavar="RUN")]
@@ -47,9 +48,8 @@ def predict(
         device: cpu, cuda, cuda:1 or mps. By default, the fastest one present.
     """
     from vivace.serving import predicting, tables
-    from vivace.serving.destination import local
 
-    rows = predicting.answers(run, inputs, query, recipe, weights, device)
+    rows = predicting.answers(run, inputs, query, recipe, weights, device, out=local(out) if out else None)
     if out:
         predicting.save(counted(rows), local(out), predicting.format_of(local(out), inputs, format))
         print(printable(f"Wrote {out}."))
@@ -63,7 +63,7 @@ def export(
     run: Run,
     /,
     out: Path,
-    format: Literal["onnx", "torch", "timm", "transformers"] | None = None,
+    format: Format | None = None,
     int8: bool = False,
     data: str | None = None,
     recipe: str | None = None,

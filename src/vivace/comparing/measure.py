@@ -23,7 +23,6 @@ from vivace.loader import to_device
 from vivace.machine import find_machine
 from vivace.meter import Diverged
 from vivace.options import Options
-from vivace.recipe import Builtin
 from vivace.rehearsal import rehearse
 from vivace.setup import Setup, place
 from vivace.source import Request
@@ -65,7 +64,7 @@ def latency(run: str, file: str | None) -> float:
     """The median seconds for one validation sample to pass through the final network."""
     recipe, record, model = open_run(run, file, "final")
     data, machine = record["data"], find_machine(record["hardware"]["device"])
-    val = recipe.load_data(Builtin(data["source"]) if data["builtin"] else data["source"], data["info"]).val
+    val = recipe.load_data(lookup.source_of(record), data["info"]).val
     batch = val.finish(to_device(val.fetch(Request(val.eval_batches(1)[0][:1], val.plan)), machine.device))
     model, task = place(model, machine, Options()), recipe.make_task(data["info"]).to(machine.device).eval()
     if isinstance(task, CausalLM):

@@ -1,8 +1,9 @@
 """A comparison in sentences and tables, for the terminal, Markdown and HTML alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from vivace.drawing import ACTIVITIES
 from typing import Any, NamedTuple
+
+from vivace.drawing import ACTIVITIES
 
 Summary = Mapping[str, Any]
 ABLATION = {"faster": "earns its place", "slower": "costs time"}

@@ -2,12 +2,13 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from vivace import files
 from vivace.errors import check, unknown
 
-FORMATS = ("onnx", "torch", "timm", "transformers")
+Format = Literal["onnx", "torch", "timm", "transformers"]
+FORMATS = get_args(Format)
 SUFFIXES = {"onnx": ".onnx", "torch": ".pt2"}
 
 

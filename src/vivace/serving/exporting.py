@@ -1,11 +1,12 @@
 """Writing a run's network for use elsewhere. Nothing is put in place before it has given the trained outputs."""
 
 import copy
+import functools
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +17,13 @@ from vivace.recipe import Recipe
 from vivace.run_folder import open_folder
 from vivace.serving import graphs
 from vivace.serving.card import model_card
-from vivace.serving.destination import Destination, local
+from vivace.serving.destination import Destination, Format, local
 from vivace.serving.folding import fold
 from vivace.serving.int8 import integer_kernels, round_weights
 from vivace.serving.server import Feed, Network, Server
-from vivace.serving.trial import Trial, make_feeds
+from vivace.serving.trial import Trial, agreement, make_feeds
 from vivace.trained import Weights, open_run
 
-Format = Literal["onnx", "torch", "timm", "transformers"]
 INT8_AGREEMENT = 0.95
 
 
@@ -48,15 +48,21 @@ def write_graph(server: Server, model: nn.Module, feed: Feed, format: str, path:
 
 
 def write_int8(
-    server: Server, model: nn.Module, feed: Feed, format: str, path: Path, calibration: Sequence[Feed], trial: Trial
+    server: Server,
+    model: nn.Module,
+    feed: Feed,
+    format: str,
+    path: Path,
+    calibration: Sequence[Feed],
+    judge: Callable[[Network], dict[str, Any]],
 ) -> dict[str, Any]:
     """Turn the fp32 graph at `path` into the fastest int8 one that keeps the answers."""
     if format == "onnx" and server.suits_integer_kernels:
         integer_kernels(path, calibration)
-        if (found := trial.agreement(graphs.open_onnx(path)))["agreement"] >= INT8_AGREEMENT:
+        if (found := judge(graphs.open_onnx(path)))["agreement"] >= INT8_AGREEMENT:
             return {"int8": "weights and activations", **found}
     round_weights(model)
-    found = trial.agreement(write_graph(server, model, feed, format, path))
+    found = judge(write_graph(server, model, feed, format, path))
     check(
         found["agreement"] >= INT8_AGREEMENT,
         f"In int8 only {found['agreement']:.0%} of the answers stay the same, and {INT8_AGREEMENT:.0%} must, so the "
@@ -119,16 +125,18 @@ def export(
         draft, network = Path(name), server.exported(model).to(memory_format=torch.contiguous_format)
         feed, feeds, real = make_feeds(server, network, record, data, example, int8)
         # Before the network is altered in any way.
-        trial, int8_trial = Trial(server, network, feeds), Trial(server, network, real[::2] if int8 else [])
+        trial = Trial(server, network, feeds)
 
         with converting(format):
             if destination.graph:
                 fold(network, list(feeds[0].values()))
+                unrounded = copy.deepcopy(network) if int8 else network
                 path = draft / destination.graph
                 difference = trial.difference(write_graph(server, network, feed, format, path))
                 checked: dict[str, Any] = {"difference": difference}
                 if int8:
-                    checked = write_int8(server, network, feed, format, path, real[1::2] or real, int8_trial)
+                    judge = functools.partial(agreement, server, unrounded, real[::2])
+                    checked = write_int8(server, network, feed, format, path, real[1::2] or real, judge)
                 server.save_beside(draft, destination.prefix)
             else:
                 checked = {"difference": trial.difference(server.save_stock(model, format, draft))}

@@ -23,6 +23,11 @@ from vivace.setup import place
 from vivace.trained import Weights, open_run
 
 
+def paths_among(inputs: Sequence[Any]) -> list[Path]:
+    names = (os.path.expanduser(given) for given in inputs if isinstance(given, str | Path))
+    return [Path(name).resolve() for name in names if os.path.exists(name)]
+
+
 def answers(
     run: Path | str,
     inputs: Sequence[Any],
@@ -31,13 +36,19 @@ def answers(
     weights: Weights = "final",
     device: str | None = None,
     model: nn.Module | None = None,
+    out: Path | None = None,
 ) -> Iterator[Row]:
-    """The rows, as they are worked out."""
+    """The rows, as they are worked out. `out` is where the caller will write them."""
     check(len(inputs), "Nothing was given to predict on. Add files, folders or texts after the run.")
     query.refuse_bad_values()
     machine = Machine(pick_device(device))
     found, record, model = open_run(run, recipe, weights, copy.deepcopy(model))
     server = found.make_server(record["data"]["info"])
+    if server.reads_tables and out and out.exists():
+        check(
+            not any(map(out.resolve().is_relative_to, paths_among(inputs))),
+            f"{out} lies in an input folder, so it would be read and then replaced. Give another --out.",
+        )
     with process.tuned(min(torch.get_num_threads(), machine.cores)), torch.no_grad():
         if arguments := server.rehearsal(model):
             fold(model, arguments)
@@ -51,8 +62,8 @@ def format_of(out: Path, inputs: Sequence[Any], format: str | None = None) -> st
         format in WRITERS and not out.is_dir(),
         f"--out takes a file that ends in .csv or .jsonl, not {out}. A folder for masks is given as --masks.",
     )
-    paths = [given for given in inputs if isinstance(given, str | Path) and os.path.exists(given)]
-    check(not (out.exists() and any(map(out.samefile, paths))), f"{out} is one of the inputs. Give another --out.")
+    is_input = out.exists() and any(map(out.samefile, paths_among(inputs)))
+    check(not is_input, f"{out} is one of the inputs. Give another --out.")
     return format
 
 
@@ -82,8 +93,9 @@ def predict(
     keywords are the flags of `vivace predict`.
     """
     inputs = list(inputs) if isinstance(inputs, list | tuple | Iterator) else [inputs]
-    format = out and format_of(local(out), inputs)
-    rows = list(answers(run, inputs, Query(**query), recipe, weights, device, model))
-    if out and format:
-        save(rows, local(out), format)
+    path = local(out) if out else None
+    format = path and format_of(path, inputs)
+    rows = list(answers(run, inputs, Query(**query), recipe, weights, device, model, path))
+    if path and format:
+        save(rows, path, format)
     return rows

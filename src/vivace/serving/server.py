@@ -57,6 +57,8 @@ class Server:
     # The axis of the first output along which the network chooses.
     class_axis: ClassVar[int] = 1
     suits_integer_kernels: ClassVar[bool] = True
+    # Whether the tables in an input folder are inputs too.
+    reads_tables: ClassVar[bool] = False
 
     def predict(self, model: nn.Module, inputs: Sequence[Any], query: Query, machine: Machine) -> Iterator[Row]:
         """The rows for these inputs, in order. Here each is an array or a .npy file, with a sample in each row."""

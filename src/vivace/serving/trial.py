@@ -26,7 +26,9 @@ def outputs_of(network: Network, feed: Feed) -> list[Tensor]:
 
 def real_feeds(server: Server, record: Mapping[str, Any], data: Path | str | None, batches: int) -> list[Feed]:
     """Batches from all over the validation split, prepared as for scoring."""
-    check(data or record["data"]["source"], "This run's data was built in Python. Give example=, a batch of its inputs.")
+    check(
+        data or record["data"]["source"], "This run's data was built in Python. Give example=, a batch of its inputs."
+    )
     source = data_source(record, data)
     loaded = server.recipe.load_data(source, record["data"]["info"])
     split = loaded.val or loaded.test
@@ -90,7 +92,10 @@ class Trial:
             largest = max(largest, difference)
         return largest
 
-    def agreement(self, network: Network) -> dict[str, Any]:
-        answers = torch.cat([self.server.agreement(*pair) for pair in self.pairs(network)])
-        check(len(answers), "The network finds nothing in this data, so int8 cannot be checked. Leave --int8 out.")
-        return {"agreement": float(answers.float().mean()), "answers": len(answers)}
+
+def agreement(server: Server, model: nn.Module, feeds: Sequence[Feed], network: Network) -> dict[str, Any]:
+    """A batch at a time, since the logits of all of them can take many gigabytes."""
+    pairs = (pair for feed in feeds for pair in Trial(server, model, [feed]).pairs(network))
+    answers = torch.cat([server.agreement(*pair) for pair in pairs])
+    check(len(answers), "The network finds nothing in this data, so int8 cannot be checked. Leave --int8 out.")
+    return {"agreement": float(answers.float().mean()), "answers": len(answers)}

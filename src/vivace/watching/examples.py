@@ -1,4 +1,4 @@
-"""Looking at a network's answers: how wrong each one is, and how to show it. There is a viewer for each kind of task."""
+"""Looking at a network's answers: how wrong each is, and how to show it. Each kind of task has a viewer."""
 
 import heapq
 from collections import Counter
@@ -125,7 +125,9 @@ class MaskViewer(Viewer):
         return batch["targets"][counts], outputs.max(1).indices[counts]
 
     def mean_iou(self, true: Tensor, predicted: Tensor) -> float:
-        right, *sizes = (x.bincount(minlength=len(self.task.classes)) for x in (true[true == predicted], true, predicted))
+        right, *sizes = (
+            x.bincount(minlength=len(self.task.classes)) for x in (true[true == predicted], true, predicted)
+        )
         return float((right / (sizes[0] + sizes[1] - right)).nanmean().nan_to_num(1.0))
 
     def errors(self, outputs: Tensor, batch: Batch) -> list[float]:

@@ -47,7 +47,11 @@ def confusion_matrix(counts: Counter[tuple[int, int]], classes: Sequence[str]) -
     for (true, _), count in counts.items():
         totals[true] += count
     rows = [
-        (label, classes[label], [(counts[label, other], counts[label, other] / max(1, totals[label])) for other in shown])
+        (
+            label,
+            classes[label],
+            [(counts[label, other], counts[label, other] / max(1, totals[label])) for other in shown],
+        )
         for label in shown
     ]
     return {"rows": rows, "classes": len(present)}

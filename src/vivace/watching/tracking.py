@@ -18,7 +18,9 @@ from vivace.watching import examples, overlays
 from vivace.watching.mlperf import MLPerf
 from vivace.watching.trackers import Comet, MLflow, Run, TensorBoard, Tracker, WandB
 
-TRACKERS: dict[str, type[Tracker]] = {kind.__name__.lower(): kind for kind in (TensorBoard, MLflow, WandB, Comet, MLPerf)}
+TRACKERS: dict[str, type[Tracker]] = {
+    kind.__name__.lower(): kind for kind in (TensorBoard, MLflow, WandB, Comet, MLPerf)
+}
 SECONDS_TO_START, SECONDS_TO_CLOSE = 30, 120
 BACKLOG = 10_000
 
