@@ -96,7 +96,7 @@ def from_rows(file: str, rows: Sequence[Row], columns: Sequence[Column], unit: s
     width = max(index for index, name in enumerate(header) if name) + 1
     records = []
     for line, cells in rows[start + 1 :]:
-        if len(cells) < width or any(cells[width:]):
+        if unit == "line" and (len(cells) < width or any(cells[width:])):  # a sheet's cells cannot shift
             raise VivaceError(
                 f"{file}, {unit} {line}: the header has {width} cells, and this row has {len(cells)}: {cells!r:.120}. "
                 "Complete or remove the row. Put quotes round any text that holds the separator or a line break."

@@ -1,7 +1,9 @@
 """The sheets of an Excel workbook, as rows of cells."""
 
+import re
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any
@@ -12,9 +14,19 @@ from vivace.errors import VivaceError, check, require
 LARGEST = 1 << 30  # bytes, unpacked
 
 
+def text_of(value: Any) -> str:
+    # Excel's name for a carriage return, which openpyxl leaves in.
+    return "" if value is None else re.sub("_x000D_\n?", "\n", str(value)).strip()
+
+
 def rows_of(values: Iterable[Sequence[Any]]) -> list[Row]:
-    texts = (["" if value is None else str(value).strip() for value in cells] for cells in values)
-    rows = [(number, cells) for number, cells in enumerate(texts, 1) if any(cells)]
+    rows = []
+    for number, row in enumerate(values, 1):
+        cells = list(map(text_of, row))
+        while cells and not cells[-1]:  # formatting alone can reach the sheet's last column
+            cells.pop()
+        if cells:
+            rows.append((number, cells))
     width = max((len(cells) for _, cells in rows), default=0)
     return [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
 
@@ -37,5 +49,5 @@ def read_sheets(file: str) -> dict[str, list[Row]]:
             return {sheet.title: rows for sheet in visible if (rows := rows_of(sheet.values))}
     except VivaceError:
         raise
-    except (zipfile.BadZipFile, OSError, KeyError, ValueError, SyntaxError) as error:
+    except (zipfile.BadZipFile, zlib.error, OSError, LookupError, TypeError, ValueError, SyntaxError) as error:
         raise VivaceError(f"{file} cannot be read as a workbook ({error}). Save it again, with no password.") from error

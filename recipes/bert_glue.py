@@ -52,6 +52,8 @@ class BertGlue(BertRecipe):
     long_texts: Literal["truncate", "drop"] = "truncate"
     """What becomes of a training sample over --max-length. Validation always truncates."""
 
+    finetune_fewest_steps = 200
+
     def glue_task(self, source: str | Builtin | None) -> str | None:
         from data import glue
 

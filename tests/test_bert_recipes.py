@@ -108,3 +108,12 @@ def test_another_encoder_of_transformers_trains_in_both_recipes():
         train(bert_glue, "--data t.csv --pretrained hf --tokenizer bytes")
     train(bert_glue, "--data t.csv --transformers hf --pretrained None --tokenizer bytes --duration 1ba --out bytes")
     assert vivace.load("bytes")(torch.full((1, 32), 97)).shape == (1, 2)
+
+
+def test_a_small_table_gets_more_epochs_unless_the_user_chose():
+    table("t.csv", ("no", "yes"), rows=40)
+    train(bert_glue, "--data t.csv --size nano --out scratch")
+    for flags, out in (("", "tuned"), ("--duration 3ep", "chosen")):
+        train(bert_glue, f"--data t.csv --pretrained scratch {flags} --out {out}")
+    records = (json.loads(Path(run, "recipe.json").read_text()) for run in ("scratch", "tuned", "chosen"))
+    assert [record["settings"]["duration"] for record in records] == ["3ep", "10ep", "3ep"]

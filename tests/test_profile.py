@@ -60,6 +60,12 @@ def test_the_planted_bottleneck_is_named(slow, capsys):
     assert counters and all(abs(event["ts"] - began) < 60e6 for event in counters)
 
 
+def test_a_slow_loader_shows_behind_its_workers_stock():
+    recipe = plain_sgd(duration="30ba", batch_size=1)
+    fit_scale(SlowRows(), recipe, tokens([1]), out="run", profile=True, workers=2, eval_every="99ba")
+    assert "is the loader" in json.loads(Path("run/trace.json").read_text())["bottleneck"]
+
+
 def test_waiting_for_a_slow_process_is_not_blamed_on_the_others():
     slow, waiting = Counter(loader=9, forward=1, backward=2), Counter(forward=1, backward=11, sending=9)
     assert profiler.parts_of([waiting, slow]) == {"the loader": 9, profiler.NETWORK: 3}

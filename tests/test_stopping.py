@@ -26,6 +26,12 @@ def test_patience_counts_gains_that_are_too_small_and_survives_a_resume(crash):
     assert fit_scale(ROW, recipe, out="run", **how)[1]["steps"] == 4
 
 
+def test_a_run_that_may_stop_early_is_not_resumed_with_other_evaluations():
+    fit_scale(ROW, recipe := plain_sgd(duration="4ba", patience=2), out="run")
+    with pytest.raises(ValueError, match="eval_every is 1ep there and 2ba here"):
+        fit_scale(ROW, recipe, out="run", eval_every="2ba")
+
+
 def test_small_gains_add_up():
     assert fit_scale(ROW, plain_sgd(duration="20ba", lr=0.04, patience=3, min_gain=0.1))[1]["steps"] == 20
 

@@ -184,7 +184,7 @@ def test_a_workbook_gives_the_one_sheet_that_has_the_columns():
             [],
             [None, "Text", "LABEL", "remark"],
             *([None, *row] for row in CLEAN),
-            [None, "null", 3],
+            [None, "null", 3, None, "A note"],
         ):
             sheet.append(row)
     book.save("t.XLSX")

@@ -46,8 +46,12 @@ def convolution_rate(device: torch.device, dtype: torch.dtype, batch: int, chann
         torch.ones(shape, dtype=dtype, device=device).contiguous(memory_format=torch.channels_last)
         for shape in ((batch, channels, side, side), (channels, channels, 3, 3))
     )
-    seconds = min(timeit.repeat(lambda: (F.conv2d(x, filters, padding=1), finish_work(device)), number=1, repeat=5))
-    return 2 * 9 * channels * x.numel() / seconds
+
+    def convolve() -> None:
+        F.conv2d(x, filters, padding=1)
+        finish_work(device)
+
+    return 2 * 9 * channels * x.numel() / min(timeit.repeat(convolve, number=1, repeat=5))
 
 
 @functools.cache
@@ -55,7 +59,7 @@ def peak(machine: Machine, precision: Precision, threads: int) -> float:
     """FLOPs a second: the maker's figure where that is known, and otherwise measured with the `threads` now set."""
     device, on_cpu = machine.device, machine.device.type == "cpu"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and precision != "fp32" else ""
-    if known := [rate for model, rate in PUBLISHED.items() if f"NVIDIA {model}" in name]:
+    if known := [rate for model, rate in PUBLISHED.items() if f"NVIDIA {model}" in name and "MIG" not in name]:
         return known[0] * 1e12
     half = torch.bfloat16 if machine.has_bf16 else torch.float32 if on_cpu else torch.float16
     shape = (2 * threads, 128, 28) if on_cpu else (64, 512, 28)

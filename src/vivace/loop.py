@@ -57,7 +57,7 @@ class Loop:
         self.look: Callable[[nn.Module, int], None] | None = None  # sees the network that was just scored
 
     def run(self) -> dict[str, Any]:
-        self.profiler = Profiler(self.stepper, self.folder) if self.options.profile else None
+        self.profiler = Profiler(self.stepper, self.folder, self.clock) if self.options.profile else None
         with self.signal.listening(), closing(self.saver), closing(self.profiler) if self.profiler else nullcontext():
             with self.clock.timing("setup"):
                 self.gauges = Gauges(self.stepper, self.choices)
@@ -200,6 +200,7 @@ class Loop:
                 scored = score(model, task, setup.data.val, self.machine, *how)
                 if scored is not None and self.look:
                     self.look(model, self.stepper.step)
+                self.machine.meet()  # or the others' clocks would count that as training
             if scored is not None:
                 self.keep_if_best(scored["metrics"])
         if scored is None:

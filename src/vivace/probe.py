@@ -47,10 +47,12 @@ class Probe:
     def leaving_no_trace(self) -> Iterator[None]:
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         randomness.seed_torch(0, self.machine.device)
-        yield
-        for name, buffer in self.model.named_buffers():
-            if name in buffers:
-                buffer.copy_(buffers[name])
+        try:
+            yield
+        finally:
+            for name, buffer in self.model.named_buffers():
+                if name in buffers:
+                    buffer.copy_(buffers[name])
 
     def forward(self) -> Loss:
         return self.task.loss(self.task(self.model, self.batch), self.batch)

@@ -96,6 +96,8 @@ class Recipe:
     # The rules never shrink the batch below this, and multiply the learning rate by this for pretrained weights.
     smallest_batch: ClassVar[int] = 32
     finetune_lr_factor: ClassVar[float] = 1.0
+    # Pretrained weights get more epochs, up to 10, where the pinned ones would be fewer steps than this.
+    finetune_fewest_steps: ClassVar[int] = 0
     # A variant's algorithms that spoil pretrained weights, and are left out for them unless the user asks.
     finetune_leaves_out: ClassVar[tuple[str, ...]] = ()
     # Whether the learning rate follows the batch in proportion, as SGD's always does, and not by its square root.

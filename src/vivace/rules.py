@@ -17,6 +17,7 @@ from vivace.source import Source
 
 ENOUGH_STEPS = 1000
 ENOUGH_STEPS_AN_EPOCH = 16
+MOST_FINETUNE_EPOCHS = 10
 STEPS_EXPONENT = 1 / 3
 OPTIMIZER_SETTINGS = ("optimizer", "lr", "lr_follows", "weight_decay", "decay_all", "momentum", "betas", "eps")
 
@@ -130,6 +131,7 @@ class Rules:
             pinned = pinned.lasting(
                 self.pinned["duration"], rate() if parse(self.pinned["duration"])[1] == "s" else 1.0
             )
+        self.lengthen(timeline(self.recipe.batch_size))
         self.fit_batch(timeline, pinned)
         final = timeline(self.recipe.batch_size)
         pinned_batch = pinned.samples_per_step if samples else self.pinned["batch_size"]
@@ -138,6 +140,14 @@ class Rules:
         if final.steps == 1 and not final.seconds and final.fraction(self.recipe.warmup):
             self.change("warmup", "0dur", "the only step would have a rate of zero")
         return final
+
+    def lengthen(self, timeline: Timeline) -> None:
+        """A few epochs of a small table leave a new head near chance."""
+        recipe = self.recipe
+        epochs = min(MOST_FINETUNE_EPOCHS, math.ceil(recipe.finetune_fewest_steps / timeline.steps_per_epoch))
+        is_short = timeline.steps < min(recipe.finetune_fewest_steps, epochs * timeline.steps_per_epoch)
+        if is_short and recipe.pretrained and not (recipe.origin and recipe.origin.recorded):
+            self.change("duration", f"{epochs}ep", "more epochs for so little data")
 
     def fit_batch(self, timeline: Callable[[int], Timeline], pinned: Timeline) -> None:
         size = self.recipe.batch_size

@@ -51,6 +51,11 @@ class Setup:
         origin = self.recipe.origin
         return f"{origin.module}:{origin.variant}" if origin else type(self.recipe).__name__
 
+    def binding_options(self) -> dict[str, Any]:
+        """The options that change this run's result. A resume must repeat them."""
+        may_stop = self.recipe.patience or self.recipe.stop_at is not None
+        return self.options.cooperation() | ({"eval_every": self.options.eval_every} if may_stop else {})
+
     def record(self, choices: Choices) -> dict[str, Any]:
         """The contents of recipe.json."""
         builtin = isinstance(self.source, Builtin)
@@ -72,7 +77,7 @@ class Setup:
             "timeline": asdict(self.timeline),
             "choices": asdict(choices),
             "parallel": self.options.parallel if self.machine.world > 1 else None,
-            "cooperation": self.options.cooperation(),
+            "cooperation": self.binding_options(),
             "hardware": self.machine.describe(),
             "versions": {"python": platform.python_version(), **versions()},
         }
@@ -102,7 +107,7 @@ def default_folder(setup: Setup, own_parts: bool) -> Path:
     if origin is None or own_parts:
         # Objects made in Python cannot be recognised later, so such a run resumes only where `out` says.
         return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{digest(time.time_ns())[:4]}")
-    identity = [settings.flatten(setup.recipe), setup.data.fingerprint, *setup.options.cooperation().items()]
+    identity = [settings.flatten(setup.recipe), setup.data.fingerprint, *setup.binding_options().items()]
     script = getattr(sys.modules["__main__"], "__file__", None)
     if not origin.module.startswith("recipes.") and script:
         identity.append(Path(script).read_bytes().hex())
@@ -178,6 +183,8 @@ def prepare(
         probe = fsdp.shard(model, rules.recipe, task, data.train, machine, options)
     else:
         probe = Probe(model, task, data.train, machine)
+    if options.sync_batch_norm and machine.device.type == "cuda":
+        _ = probe.sample_flops  # every process must join in that pass, and `choose` asks in the first alone
     if options.activation_checkpointing:
         probe.sample_bytes *= 2  # the probe saw nothing of the block that is being run again
     idle = [name for name, each in optional.items() if changed.get(name) == 0 or not each.suits(model, probe.batch)]

@@ -7,12 +7,11 @@ from vivace.errors import check
 from vivace.recipe import Recipe
 from vivace.task import Task
 
-FRACTIONS = ("accuracy", "miou", "dice", "map")
-
 
 def refuse_unreachable(recipe: Recipe, task: Task) -> None:
+    is_fraction = task.higher_is_better and type(task).__module__.startswith("vivace.")
     check(
-        task.monitor not in FRACTIONS or (recipe.stop_at or 0) <= 1,
+        not is_fraction or (recipe.stop_at or 0) <= 1,
         f"--stop-at {recipe.stop_at} can never be reached: {task.monitor} is a fraction, such as 0.9.",
     )
 

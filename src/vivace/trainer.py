@@ -75,7 +75,8 @@ class Trainer:
             folder = open_folder(options.out or machine.on_first(lambda: self.pick_folder(setup, stack)))
             stack.callback(folder.release)
             self.model, self.folder = setup.model, folder.place
-            record, notes = setup.record(choices) | {"id": uuid.uuid4().hex}, notes_on_data(setup)
+            record: dict[str, Any] = setup.record(choices) | {"id": uuid.uuid4().hex}
+            notes = notes_on_data(setup)
             earlier = machine.on_first(lambda: folder.claim(record))
             if stepper.team.sharded or stepper.team.apart:
                 require_shared(folder, machine)

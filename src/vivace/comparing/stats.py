@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import geometric_mean
 from typing import NamedTuple
 
 import numpy as np
@@ -64,10 +65,6 @@ def read(first: Trials, second: Trials, target: float | None = None, same_work: 
         return Reading(a.quality[-1], (geometric_mean(first.seconds[:, -1]), geometric_mean(second.seconds[:, -1])))
     target = min(a.quality[-1], b.quality[-1]) if target is None else target
     return Reading(target, (a.seconds_to(target), b.seconds_to(target)))
-
-
-def geometric_mean(values: np.ndarray) -> float:
-    return math.exp(np.log(values).mean())
 
 
 def half_width(spread: float, count: int) -> float:

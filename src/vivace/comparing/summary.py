@@ -22,7 +22,7 @@ def curve_of(side: Side, metric: Metric) -> list[dict[str, Any]]:
         return []
     seconds, quality = trials_of(grid, metric)
     return [
-        {"length": run.length, "seconds": stats.geometric_mean(times), "quality": mean, "interval": interval}
+        {"length": run.length, "seconds": statistics.geometric_mean(times), "quality": mean, "interval": interval}
         | {"range": [scores.min(), scores.max()]}
         for run, times, scores in zip(grid[0], seconds.T, metric.sign * quality.T, strict=True)
         for mean, interval in [stats.t_interval(scores)]

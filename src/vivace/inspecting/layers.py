@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from vivace.watching.traces import recorder
+
 MARK = "layer:"
 BACKWARD = "autograd::engine::evaluate_function"
 
@@ -25,7 +27,7 @@ def layer_times(model: nn.Module, step: Callable[[], object], depth: int, device
     def leave(*_: Any) -> None:
         spans.pop().__exit__(None, None, None)
 
-    with ExitStack() as hooks, torch.profiler.profile(acc_events=True) as profile:
+    with ExitStack() as hooks, recorder(device) as profile:
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_pre_hook(functools.partial(enter, name)))
             hooks.enter_context(module.register_forward_hook(leave))

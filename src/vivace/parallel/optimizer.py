@@ -25,7 +25,7 @@ ELEMENTWISE = {
 
 def is_elementwise(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """In doubt it is not: whole tensors are slower, and always right."""
-    return type(optimizer).__name__ in ELEMENTWISE or group.get("elementwise", False) or group.get("hidden") is False
+    return type(optimizer).__name__ in ELEMENTWISE or group.get("hidden") is False
 
 
 class ShardedOptimizer:

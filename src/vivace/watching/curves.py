@@ -36,7 +36,8 @@ def curves(rows: Iterable[Mapping[str, Any]]) -> list[tuple[str, str]]:
             if name or key in GAUGES:
                 panels[name or GAUGES[key]][kind].append((row["step"], value))
     plots = []
-    for title in sorted(panels, key=lambda title: title in GAUGES.values()):
+    lines = [title for title, kinds in panels.items() if max(map(len, kinds.values())) > 1]  # a lone point says little
+    for title in sorted(lines, key=lambda title: title in GAUGES.values()):
         with drawing.figure((3.7, 2.3), svg := io.StringIO()) as axes:
             for kind, points in panels[title].items():
                 marker = "o" if len(points) == 1 or (kind == "val" and len(points) < 40) else ""
@@ -48,7 +49,7 @@ def curves(rows: Iterable[Mapping[str, Any]]) -> list[tuple[str, str]]:
             if title in UNITS:
                 axes.yaxis.set_major_formatter(UNITS[title])
             axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
-            axes.set_xlabel("Step")
+            axes.set(xlabel="Step", xlim=(0, None))
             axes.grid(alpha=0.25, color="grey")
         plots.append((title, drawing.inline(svg)))
     return plots

@@ -61,7 +61,8 @@ class Viewer:
     def with_input(self, lines: list[str], batch: Batch, inputs: Any) -> Example:
         if isinstance(inputs, Tensor) and inputs.ndim == 4:
             return Example(lines, overlays.picture(inputs[0], 192))
-        return Example(lines, text=self.server.decode(inputs[0].tolist()) if "mask" in batch else "")
+        is_text = isinstance(inputs, Tensor) and "mask" in batch
+        return Example(lines, text=self.server.decode(inputs[0].tolist()) if is_text else "")
 
     def answer(self, indices: np.ndarray) -> tuple[Any, Batch, Any]:
         fetched = to_device(self.source.fetch(Request(indices, self.source.plan)), self.machine.device)

@@ -60,8 +60,7 @@ def with_boxes(image: Image.Image, boxes: Tensor, labels: Sequence[int], names: 
     pen = ImageDraw.Draw(image)
     for box, label, name in zip(boxes.tolist(), labels, map(printable, names), strict=True):
         pen.rectangle([*box[:2], max(box[0], box[2]), max(box[1], box[3])], outline=colour(label), width=2)
-        pen.rectangle(pen.textbbox((box[0] + 2, box[1]), name, font()), colour(label))
-        pen.text((box[0] + 2, box[1]), name, "black", font())
+        pen.text((box[0] + 3, box[1] + 1), name, "white", font(), stroke_width=2, stroke_fill="black")
     return image
 
 

@@ -3,7 +3,7 @@
 import json
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -13,6 +13,8 @@ import torch
 
 from vivace import files
 from vivace.flops import finish_work
+from vivace.loader import default_workers
+from vivace.meter import Clock
 from vivace.run_folder import RunFolder
 from vivace.step import Stepper
 from vivace.watching import traces
@@ -35,9 +37,11 @@ def parts_of(spent: Sequence[Counter[str]]) -> Counter[str]:
     backward, sending = (min(each[name] for each in spent) for name in ("backward", "sending"))
     # Sending overlaps with the pass, which by itself takes about twice as long as the forward one.
     exchange = min(sending, max(0.0, backward - 2 * parts["forward"]))
+    if sending > 0.75 * (passes := parts["forward"] + backward):  # FSDP sends in both passes, in that very ratio
+        exchange = min(sending, passes)
     own = {name: seconds for name, seconds in parts.items() if name.startswith("algorithm ")}
     named = {f"the {name}": parts[name] for name in ("loader", "optimizer")} | {f"the {n}": s for n, s in own.items()}
-    return +Counter({NETWORK: parts["forward"] + backward - exchange, EXCHANGE: exchange, **named})
+    return +Counter({NETWORK: passes - exchange, EXCHANGE: exchange, **named})
 
 
 def verdict(parts: Counter[str], steps: int) -> str:
@@ -47,9 +51,13 @@ def verdict(parts: Counter[str], steps: int) -> str:
 
 
 class Profiler:
-    def __init__(self, stepper: Stepper, folder: RunFolder) -> None:
-        self.stepper, self.folder, self.machine = stepper, folder, stepper.machine
-        self.first = stepper.step + min(WARM_STEPS, max(0, stepper.timeline.steps - stepper.step) // 3)
+    def __init__(self, stepper: Stepper, folder: RunFolder, clock: Clock) -> None:
+        self.stepper, self.folder, self.machine, self.clock = stepper, folder, stepper.machine, clock
+        asked = stepper.setup.options.workers
+        (workers,) = self.machine.largest(default_workers(stepper.source, self.machine) if asked is None else asked)
+        # Workers stock two batches each, so their pace shows only over more steps than a trace can hold.
+        warm = min(WARM_STEPS + 4 * int(workers), max(0, stepper.timeline.steps - stepper.step) // 3)
+        self.first, self.waited = stepper.step + warm, deque[float](maxlen=1 + warm // 2 * bool(workers))
         self.recording, self.is_recording = ExitStack(), False
         self.spent: Counter[str] = Counter()
         self.open: list[str] = []
@@ -75,9 +83,11 @@ class Profiler:
                 self.open.pop()
 
     def before_step(self) -> None:
+        if self.stepper.step <= self.first:
+            self.waited.append(self.clock.spent["data"])
         if self.stepper.step == self.first and not self.is_recording:
             self.system = self.recording.enter_context(traces.sampling(self.machine.device))
-            self.profile = self.recording.enter_context(torch.profiler.profile(acc_events=True))
+            self.profile = self.recording.enter_context(traces.recorder(self.machine.device))
             self.machine.meet()
             self.stepper.span, self.is_recording = self.span, True
 
@@ -91,6 +101,8 @@ class Profiler:
             self.profile.export_chrome_trace(own := f"{scratch}/trace.json")
             events = traces.events_of(json.loads(Path(own).read_text(errors="replace")), self.system, self.machine.rank)
         del self.profile
+        wait = (self.waited[-1] - self.waited[0]) / max(1, len(self.waited) - 1)
+        self.spent["loader"] = max(self.spent["loader"], wait * steps)  # type: ignore[assignment]
         self.spent["sending"] = traces.seconds_sending(events)  # type: ignore[assignment]
         gathered = self.machine.gather((self.spent, events))
         return self.machine.on_first(lambda: self.write(gathered, steps))

@@ -76,7 +76,7 @@ def look_at_errors(viewer: examples.Viewer, samples: int | None) -> dict[str, An
     }
 
 
-def weakest_classes(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, float]]]:
+def weakest_classes(result: Mapping[str, Any]) -> list[tuple[str, dict[str, float]]]:
     """By the last of each class's scores: its F1, IoU, Dice or AP."""
     rows = [(name, row) for name, row in result.get("per_class", {}).items() if isinstance(row, dict) and row]
     return sorted(rows, key=lambda pair: list(pair[1].values())[-1] or 0)[:MOST_CLASSES]
@@ -135,6 +135,7 @@ def report(
         excuse=excuse,
         weights=weights,
         embedded=embedded,
+        prefix=f"{record['data']['source']}/",
         mask_colour=overlays.colour,
         as_json=lambda value: value if isinstance(value, str) else json.dumps(value),
     )

@@ -1,5 +1,6 @@
-"""Chrome traces: adding the system's use to one, and merging those of several processes."""
+"""Chrome traces: recording one, adding the system's use to it, and merging those of several processes."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,12 @@ Event = dict[str, Any]
 Readings = list[tuple[int, dict[str, float]]]
 SECONDS_BETWEEN_READINGS = 0.05
 TRACKS_IN_A_PROCESS = 100
+
+
+def recorder(device: torch.device) -> torch.profiler.profile:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print each start and stop, and each GPU that it lacks
+    kinds = torch.profiler.ProfilerActivity
+    return torch.profiler.profile(activities=[kinds.CPU, *[kinds.CUDA] * (device.type == "cuda")], acc_events=True)
 
 
 def totals() -> dict[str, float]:

@@ -32,10 +32,10 @@ class Run(NamedTuple):
 
 def numbers_in(row: Mapping[str, Any]) -> dict[str, float]:
     """A row of metrics.jsonl, with names such as train/loss."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in row.items():
         flat |= {f"{name}/{key}": item for key, item in value.items()} if isinstance(value, Mapping) else {name: value}
-    return {name: v for name, v in flat.items() if isinstance(v, int | float) and name not in ("step", "format")}
+    return {name: float(v) for name, v in flat.items() if isinstance(v, int | float) and name not in ("step", "format")}
 
 
 class Tracker:
@@ -72,8 +72,7 @@ class TensorBoard(Tracker):
 
         # Purging hides what an earlier start logged after its last checkpoint.
         self.writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.step + 1, flush_secs=10)
-        if not run.step:
-            self.write("settings", "\n".join(f"{name}: {value}" for name, value in run.settings().items()), 0)
+        self.write("settings", "\n".join(f"{name}: {value}" for name, value in run.settings().items()), run.step)
 
     def write(self, tag: str, text: str, step: int) -> None:
         # TensorBoard reads Markdown, and leaves an indented block as it is.
@@ -95,7 +94,8 @@ class TensorBoard(Tracker):
 
 class MLflow(Tracker):
     module = "mlflow"
-    environment = {"MLFLOW_DISABLE_TELEMETRY": "true"}  # noqa: RUF012
+    # It would print the server's URL with its password.
+    environment = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}  # noqa: RUF012
 
     def __init__(self, run: Run) -> None:
         self.mlflow = mlflow = importlib.import_module("mlflow")
@@ -126,7 +126,8 @@ class MLflow(Tracker):
 
 class WandB(Tracker):
     module = "wandb"
-    environment = {"WANDB_ERROR_REPORTING": "false"}  # noqa: RUF012
+    # With no limit, it holds the process at exit until all is uploaded.
+    environment = {"WANDB_ERROR_REPORTING": "false", "WANDB_FINISH_TIMEOUT": "100"}  # noqa: RUF012
 
     def __init__(self, run: Run) -> None:
         self.wandb = wandb = importlib.import_module("wandb")

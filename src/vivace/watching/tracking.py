@@ -1,10 +1,12 @@
 """Feeding the trackers. One that fails or hangs never holds up training."""
 
+import functools
 import queue
 import threading
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import nn
 
 from vivace.callbacks import Callback
 from vivace.errors import printable
+from vivace.serving.server import Server
 from vivace.setup import Setup
 from vivace.urls import redact
 from vivace.watching import examples, overlays
@@ -75,7 +78,8 @@ class Tracking(Callback):
         self.setup, self.count = setup, setup.options.track_samples
         name = place.resolve().name if isinstance(place, Path) else PurePath(place).name
         folder = place if isinstance(place, Path) else Path("runs", f"{name}-trackers")
-        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # a tracker that needs it will say so
+            folder.mkdir(parents=True, exist_ok=True)
         run = Run(name, folder.resolve(), record, step, began, setup.task.monitor, len(setup.data.val))
         self.couriers = [Courier(name, run) for name in setup.options.track]
         deadline = time.monotonic() + SECONDS_TO_START
@@ -91,14 +95,17 @@ class Tracking(Callback):
 
     on_eval = on_log
 
+    @functools.cached_property
+    def server(self) -> Server:
+        return self.setup.recipe.make_server(self.setup.data.info)
+
     def look(self, model: nn.Module, step: int) -> None:
         """Send the predictions for a few validation samples, the same ones each time."""
         setup = self.setup
         if not self.count or setup.options.track == ("mlperf",):
             return
         try:
-            server = setup.recipe.make_server(setup.data.info)
-            viewer = examples.viewer_for(model, setup.task, setup.data.val, server, setup.machine)
+            viewer = examples.viewer_for(model, setup.task, setup.data.val, self.server, setup.machine)
             shown = [viewer.example(index) for index in viewer.spread(self.count)]
             has_pictures = all(example.picture for example in shown)
             self.send("show", overlays.sheet(shown) if has_pictures else "\n\n".join(map(str, shown)), step)
