@@ -57,8 +57,14 @@ class MaskSource(Source):
     """Scoring stretches a picture and its mask to the resolution. Training also rescales, crops, flips and jitters."""
 
     def __init__(
-        self, cases: Sequence[Case], turns: Sequence[int], table: np.ndarray, resolution: tuple[int, int]
+        self,
+        cases: Sequence[Case],
+        turns: Sequence[int],
+        table: np.ndarray,
+        resolution: tuple[int, int],
+        plain_epochs: int = 0,
     ) -> None:
+        self.plain_epochs = plain_epochs
         self.cases, self.turns, self.table, self.resolution = cases, turns, table, resolution
         self.plan = Plan(size=resolution[1])
 
@@ -73,8 +79,9 @@ class MaskSource(Source):
         shape = np.array([max(1, round(self.resolution[0] * width / self.resolution[1])), width])
         inputs = torch.empty(len(request.indices), *shape, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
         targets = torch.full((len(request.indices), *shape), IGNORE, dtype=torch.int16)
+        augments = request.train and request.epoch >= self.plain_epochs
         for row, index in enumerate(request.indices):
-            rng = np.random.default_rng(request.sample_seed("masks", index)) if request.train else None
+            rng = np.random.default_rng(request.sample_seed("masks", index)) if augments else None
             picture, mask = self.sample(index, shape, rng)
             if mask.shape != tuple(shape):
                 inputs[row] = MEAN.round()

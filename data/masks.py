@@ -60,6 +60,7 @@ def load_masks(
     ignore_label: int | None = None,
     drawn_on: DrawnOn | None = None,
     trained: Mapping[str, Any] | None = None,
+    plain_epochs: int = 0,
 ) -> Data:
     """`resolution` is (height, width), and `labels` are the mask values that are classes."""
     root = layout.existing(source)
@@ -94,7 +95,7 @@ def load_masks(
 
     table = label_values.lookup(info)
     sources = {
-        split: MaskSource(members, [turns[case] for case in members], table, resolution)
+        split: MaskSource(members, [turns[case] for case in members], table, resolution, plain_epochs)
         for split, members in splits.items()
     }
     contents = [(split, case.name, facts[case].checksum) for split, members in splits.items() for case in members]

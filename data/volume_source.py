@@ -1,5 +1,6 @@
 """Batches from prepared volumes: augmented crops of single slices to train on, and whole volumes to score."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -39,7 +40,10 @@ def disturb(crop: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 class VolumeSource(Source):
     """A sample is one slice. With `whole` it is one volume, and a batch is that volume's slices."""
 
-    def __init__(self, volumes: Sequence[Volume], table: np.ndarray, crop: Sequence[int], whole: bool) -> None:
+    def __init__(
+        self, volumes: Sequence[Volume], table: np.ndarray, crop: Sequence[int], whole: bool, plain_epochs: int = 0
+    ) -> None:
+        self.plain_epochs = plain_epochs
         self.volumes, self.table, self.crop, self.whole = volumes, table, np.array(crop), whole
         self.starts = np.cumsum([0, *(volume.slices for volume in volumes)])
         self.plan = Plan(size=crop[1])
@@ -57,10 +61,11 @@ class VolumeSource(Source):
             inputs, targets = torch.from_numpy(np.load(volume.scan)), self.table[np.load(volume.labels)]
             return {"inputs": inputs, "targets": torch.from_numpy(targets), "volume": torch.tensor(index)}
         rngs = (np.random.default_rng(request.sample_seed("slices", index)) for index in request.indices)
-        crops, masks = zip(*map(self.sample, request.indices, rngs), strict=True)
+        sample = functools.partial(self.sample, plain=request.epoch < self.plain_epochs)
+        crops, masks = zip(*map(sample, request.indices, rngs), strict=True)
         return {"inputs": torch.from_numpy(np.stack(crops)).half(), "targets": torch.from_numpy(np.stack(masks))}
 
-    def sample(self, index: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def sample(self, index: int, rng: np.random.Generator, plain: bool) -> tuple[np.ndarray, np.ndarray]:
         number = int(np.searchsorted(self.starts, index, "right")) - 1
         volume, depth = self.volumes[number], index - self.starts[number]
         scan, labels = np.load(volume.scan, "r"), np.load(volume.labels, "r")
@@ -75,6 +80,8 @@ class VolumeSource(Source):
         source, target = (tuple(map(slice, at, at + kept)) for at in (corner, rng.integers(self.crop - kept + 1)))
         crop, mask = np.zeros((scan.shape[1], *self.crop), np.float32), np.full(self.crop, IGNORE, np.int16)
         crop[:, *target], mask[target] = scan[depth, :, *source], self.table[labels[depth, *source]]
+        if plain:
+            return crop, mask
         axes = tuple(axis for axis in (-2, -1) if rng.random() < 0.5)
         return disturb(np.flip(crop, axes), rng), np.flip(mask, axes)
 

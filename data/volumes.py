@@ -164,6 +164,7 @@ def load_volumes(
     labels: Sequence[int] | None = None,
     ignore_label: int | None = None,
     trained: Mapping[str, Any] | None = None,
+    plain_epochs: int = 0,
 ) -> Data:
     """`resolution` is the (height, width) of a training crop, and `labels` are the values that are classes."""
     root = pairs.unwrap(layout.existing(source))
@@ -206,7 +207,7 @@ def load_volumes(
         notes.append(f"The slices are small, so training crops are {crop[0]} high and {crop[1]} wide.")
     table = label_values.lookup(info)
     sources = {
-        split: VolumeSource([prepared[case][0] for case in members], table, crop, whole=split != "train")
+        split: VolumeSource([prepared[case][0] for case in members], table, crop, split != "train", plain_epochs)
         for split, members in splits.items()
     }
     contents = [(split, case.name, facts[case].checksum) for split, members in splits.items() for case in members]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from vivace.serving.server import Server
+    from vivace.source import Data
     from vivace.task import Task
 
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
@@ -75,6 +76,8 @@ class SegmentationRecipe(DenseRecipe):
     """The weight of cross-entropy in the loss."""
     dice_weight: float = 0.0
     """The weight of the Dice loss."""
+    plain_epochs: int = 0
+    """The first epochs have no augmentation: nothing has been seen often enough to overfit."""
 
     score: ClassVar[Literal["miou", "dice"]] = "miou"
 
@@ -89,6 +92,12 @@ class SegmentationRecipe(DenseRecipe):
 
     def label_values(self) -> Sequence[int] | None:
         return range(self.num_classes) if self.num_classes else self.labels or None
+
+    def load_masks(self, folder: str, trained: Info | None) -> Data:
+        from data import masks
+
+        labels = (self.label_values(), self.ignore_label, self.drawn_on)
+        return masks.load_masks(folder, self.resolution, *labels, trained, self.plain_epochs)
 
     def pretrained_state(self, info: Info) -> Mapping[str, Tensor]:
         from models import weights

@@ -66,10 +66,9 @@ class DeepLabRecipe(SegmentationRecipe):
             yield Change("pretrained", config and config.hf_hub_id, "the backbone's default weights in timm")
 
     def load_data(self, source: str | Builtin, trained: Info | None = None) -> Data:
-        from data import masks, scenes
+        from data import scenes
 
-        folder = scenes.folder_of(source)
-        return masks.load_masks(folder, self.resolution, self.label_values(), self.ignore_label, self.drawn_on, trained)
+        return self.load_masks(scenes.folder_of(source), trained)
 
     def make_model(self, info: Info) -> nn.Module:
         from models.deeplab import DeepLab, deeplabv3

@@ -39,12 +39,13 @@ class UNetRecipe(SegmentationRecipe):
         check(self.width >= 1 and 1 <= self.depth <= 10, "--width must be at least 1, and --depth from 1 to 10.")
 
     def load_data(self, source: str | Builtin, trained: Info | None = None) -> Data:
-        from data import masks, scenes, volumes
+        from data import scenes, volumes
 
         folder = scenes.folder_of(source)
         if volumes.holds_volumes(folder):
-            return volumes.load_volumes(folder, self.resolution, self.label_values(), self.ignore_label, trained)
-        return masks.load_masks(folder, self.resolution, self.label_values(), self.ignore_label, self.drawn_on, trained)
+            labels = (self.label_values(), self.ignore_label)
+            return volumes.load_volumes(folder, self.resolution, *labels, trained, self.plain_epochs)
+        return self.load_masks(folder, trained)
 
     def make_model(self, info: Info) -> nn.Module:
         from models.unet import UNet
