@@ -65,7 +65,7 @@ ROWS = {
         "--image-size 64",
         "mild --methods channels_last blurpool ema label_smoothing progressive_resizing",
         ("2ep", "8ep"),
-        ("--batch-size 32 --lr 0.03", "--batch-size 32 --lr 0.008", "--batch-size 64 --lr 0.03"),
+        (*(f"--batch-size 32 --lr {lr}" for lr in (0.003, 0.008, 0.03)), "--batch-size 64 --lr 0.03"),
         {"fast": Entrant("1ep", 2)},
     ),
     "bert": Row(
@@ -75,7 +75,7 @@ ROWS = {
         "--size nano",
         "baseline --mask-rate 0.3 --methods gradient_clipping alibi gated_linear_units",
         ("1e6tok", "4e6tok"),
-        ("--batch-size 16 --lr 0.002", "--batch-size 8 --lr 0.001", "--batch-size 8 --lr 0.002"),
+        ("--batch-size 16 --lr 0.002", *(f"--batch-size 8 --lr {lr}" for lr in (0.001, 0.002, 0.004))),
         {"fast": Entrant("0.6e6tok", 2), "speedrun": Entrant("0.2e6tok", 4)},
     ),
     "vit": Row(
