@@ -11,28 +11,28 @@ from vivace import lookup
 
 # Beside the recipe's algorithms: its optimizer, and methods that it leaves out.
 OTHERS = {
-    "cifar": ("--optimizer adamw --lr 0.01", "--add selective_backprop", "--add mixup"),
+    "cifar": ("--optimizer adamw --lr 0.01", "--plain-epochs 0", "--add mixup"),
     "gpt2": ("--optimizer adamw --lr 0.004", "--add seq_length_warmup --seq-length-warmup.no-truncate"),
-    "resnet50": ("--optimizer adamw --lr 0.002", "--add mixup"),
+    "resnet50": ("--optimizer adamw --lr 0.002",),
     "bert": ("--optimizer adamw --lr 0.002", "--mask-rate 0.15", "--add progressive_depth"),
-    "vit": ("--optimizer adamw --lr 0.001", "--add mixup"),
-    "efficientnet": ("--optimizer adamw --lr 0.005", "--drop-path 0.2"),
-    "unet": ("--optimizer adamw --lr 0.01", "--add progressive_resizing"),
-    "deeplab": ("--optimizer muon --lr 0.01", "--dice-weight 0", "--add progressive_resizing"),
+    "vit": ("--optimizer adamw --lr 0.001",),
+    "efficientnet": ("--optimizer adamw --lr 0.005",),
+    "unet": ("--optimizer adamw --lr 0.01", "--plain-epochs 0", "--add progressive_resizing"),
+    "deeplab": ("--head-lr-factor 1", "--plain-epochs 0", "--dice-weight 0", "--add progressive_resizing"),
 }
 
 
 def ablate(name: str) -> None:
-    row, scores = ROWS[name], {}
+    row, scores, losses = ROWS[name], {}, {}
     flags = [*sources.tuning_flags(row.data), "--duration", f"{row.ablation_seconds}s", "--seed", "0"]
     removals = [f"--remove {algorithm.name}" for algorithm in lookup.find(row.recipe, "fast").algorithms]
     folder = sources.WORK / name / "ablation"
     for change in ("", *removals, *OTHERS[name]):
         result = running.train(row, f"fast {change}", flags, folder / running.folder_name(f"fast {change}"))
-        scores[change] = running.quality(result)
+        scores[change], losses[change] = running.quality(result), result and result["metrics"]["loss"]
         if result and not change:
             about = {"seconds": row.ablation_seconds, "metric": result["monitor"]["metric"]}
-    running.save("ablation", name, about | {"scores": scores, **running.about(folder / "fast")})
+    running.save("ablation", name, about | {"scores": scores, "losses": losses, **running.about(folder / "fast")})
 
 
 if __name__ == "__main__":

@@ -69,12 +69,15 @@ def shown(score: float | None) -> str:
 def ablation_table(name: str) -> str:
     if not (found := saved("ablation", name)):
         return f"The ablation has not been run: `python -m benchmarks.ablate {name}`."
-    rows = [[code(change) if change else "`fast`", shown(score)] for change, score in found["scores"].items()]
+    columns = {found["metric"]: found["scores"], "loss": found["losses"]}
+    rows = [
+        [code(change or "fast"), *(shown(column[change]) for column in columns.values())] for change in found["scores"]
+    ]
     method = (
         f"{ROWS[name].title}. Each version trained for {found['seconds']} s on {found['hardware']['cores']} CPU cores "
         f"with one seed, and was scored on part of the training data: `python -m benchmarks.ablate {name}`."
     )
-    return f"{method}\n\n{table(['Version', found['metric']], rows)}"
+    return f"{method}\n\n{table(['Version', *columns], rows)}"
 
 
 def fresh(page: Path) -> str:

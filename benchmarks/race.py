@@ -29,7 +29,7 @@ def race(name: str, seeds: int | None) -> None:
         search.search(name)
     rival = f"{row.rival} {(running.saved('search', name) or {})['best']}"
     data = ["--data", str(sources.find(row.data))]
-    ours = [f"recipes.{row.recipe}:{variant} --duration {entrant.duration}" for variant, entrant in row.ours.items()]
+    ours = [f"recipes.{row.recipe}:{variant} --duration {duration}" for variant, duration in row.ours.items()]
     # A seed at a time, so that the sides take turns.
     for seed in range(1, (seeds or row.seeds) + 1):
         for length in row.lengths:

@@ -3,11 +3,6 @@
 from typing import NamedTuple
 
 
-class Entrant(NamedTuple):
-    duration: str  # its longest run
-    target: float  # the speed-up that it should reach
-
-
 class Row(NamedTuple):
     title: str
     recipe: str
@@ -16,9 +11,9 @@ class Row(NamedTuple):
     rival: str  # its variant and flags. With --methods, Composer trains it.
     lengths: tuple[str, str]  # the rival's
     trials: tuple[str, ...]  # what the rival tries at its shorter length. The best is raced.
-    ours: dict[str, Entrant]
+    ours: dict[str, str]  # the longest run of each of our variants
     seeds: int = 1
-    ablation_seconds: int = 20
+    ablation_seconds: int = 15
 
     @property
     def is_composer(self) -> bool:
@@ -39,8 +34,9 @@ ROWS = {
         "--methods channels_last label_smoothing progressive_resizing",
         ("2ep", "8ep"),
         ("--batch-size 64 --lr 0.1", "--batch-size 64 --lr 0.2", "--batch-size 64 --lr 0.2 --shift 2"),
-        {"fast": Entrant("2.4ep", 4), "speedrun": Entrant("2ep", 10)},
+        {"fast": "2.4ep", "speedrun": "2ep"},
         seeds=3,
+        ablation_seconds=25,
     ),
     "gpt2": Row(
         "GPT-2 nano, python-docs",
@@ -55,7 +51,7 @@ ROWS = {
             "--batch-size 8 --lr 0.006 --methods alibi",
             "--batch-size 16 --lr 0.004 --methods alibi",
         ),
-        {"fast": Entrant("1.8e6tok", 2), "speedrun": Entrant("0.8e6tok", 5)},
+        {"fast": "1.8e6tok", "speedrun": "0.8e6tok"},
         seeds=3,
     ),
     "resnet50": Row(
@@ -66,7 +62,8 @@ ROWS = {
         "mild --methods channels_last blurpool ema label_smoothing progressive_resizing",
         ("2ep", "8ep"),
         (*(f"--batch-size 32 --lr {lr}" for lr in (0.003, 0.008, 0.03)), "--batch-size 64 --lr 0.03"),
-        {"fast": Entrant("1ep", 2)},
+        {"fast": "1.2ep"},
+        ablation_seconds=30,
     ),
     "bert": Row(
         "BERT nano, python-docs",
@@ -75,8 +72,8 @@ ROWS = {
         "--size nano",
         "baseline --mask-rate 0.3 --methods gradient_clipping alibi gated_linear_units",
         ("1e6tok", "4e6tok"),
-        ("--batch-size 16 --lr 0.002", *(f"--batch-size 8 --lr {lr}" for lr in (0.001, 0.002, 0.004))),
-        {"fast": Entrant("0.6e6tok", 2), "speedrun": Entrant("0.2e6tok", 4)},
+        ("--batch-size 16 --lr 0.002", *(f"--batch-size 8 --lr {lr}" for lr in (0.001, 0.002, 0.004, 0.008))),
+        {"fast": "0.8e6tok", "speedrun": "0.2e6tok"},
     ),
     "vit": Row(
         "ViT at width 128, imagenette at 64 px",
@@ -86,8 +83,7 @@ ROWS = {
         "baseline",
         ("2ep", "8ep"),
         rates(0.0001, 0.0003, 0.001),
-        {"fast": Entrant("4ep", 2)},
-        ablation_seconds=12,
+        {"fast": "8ep"},
     ),
     "efficientnet": Row(
         "EfficientNet-B0 at half width, imagenette at 64 px",
@@ -97,7 +93,7 @@ ROWS = {
         "baseline",
         ("1.5ep", "6ep"),
         rates(0.0002, 0.0006, 0.002, 0.006),
-        {"fast": Entrant("3ep", 2)},
+        {"fast": "4ep"},
     ),
     "unet": Row(
         "UNet at width 16, hippocampus",
@@ -107,7 +103,7 @@ ROWS = {
         "baseline",
         ("0.75ep", "3ep"),
         (*rates(0.001, 0.004, 0.016, 0.05), "--lr 0.05 --schedule linear"),
-        {"fast": Entrant("1.2ep", 2)},
+        {"fast": "1.2ep"},
         ablation_seconds=10,
     ),
     "deeplab": Row(
@@ -118,6 +114,6 @@ ROWS = {
         "baseline",
         ("1.5ep", "6ep"),
         rates(0.02, 0.06, 0.2, 0.6),
-        {"fast": Entrant("2ep", 2)},
+        {"fast": "2ep"},
     ),
 }

@@ -171,6 +171,10 @@ class ImageRecipe(Recipe):
             weights[name] = float(number)
         return list(weights.values()) if self.class_weights else None
 
+    def enough_steps(self, batch_size: int) -> int:
+        # Muon's update takes as long for any batch, and below 64 it costs more than the added steps gain.
+        return 100 if self.optimizer == "muon" and batch_size <= 64 else super().enough_steps(batch_size)
+
     def is_pinned(self, name: str) -> bool:
         """Whether the user left a setting alone."""
         origin = self.origin

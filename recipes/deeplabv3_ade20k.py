@@ -7,6 +7,7 @@ Published: mIoU 0.4556 in 3.5 hours on 8 A100s. model_cards/deeplab.md has the s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -36,6 +37,8 @@ class DeepLabRecipe(SegmentationRecipe):
     """The head's channels."""
     backbone_width: int = 64
     """The ResNet's first channels. Pretrained weights need 64."""
+    head_lr_factor: float = 1.0
+    """All but the backbone learns at this multiple of --lr."""
 
     network_settings = ("backbone", "stride", "plus", "width", "backbone_width")
     smallest_batch = 8
@@ -43,6 +46,7 @@ class DeepLabRecipe(SegmentationRecipe):
     def __post_init__(self) -> None:
         super().__post_init__()
         check(min(self.width, self.backbone_width) >= 1, "--width and --backbone-width must be at least 1.")
+        check(0 < self.head_lr_factor < math.inf, f"--head-lr-factor must be above zero, not {self.head_lr_factor}.")
         check(
             self.batch_size >= 2, "DeepLab normalises one number for each picture, so --batch-size must be at least 2."
         )
@@ -81,6 +85,10 @@ class DeepLabRecipe(SegmentationRecipe):
 
         features = TimmFeatures(self.backbone, self.stride)
         return DeepLab(features, features.channels, classes, self.stride, self.width, self.plus)
+
+    def lr_factors(self, model: nn.Module) -> Mapping[nn.Parameter, float]:
+        head = (p for name, p in model.named_parameters() if not name.startswith("backbone."))
+        return dict.fromkeys(head, self.head_lr_factor) if self.head_lr_factor != 1 else {}
 
     def load_pretrained(self, model: Any, info: Info) -> None:
         model.load_pretrained(self.pretrained_state(info))
@@ -155,13 +163,15 @@ def hot() -> DeepLabRecipe:
 
 @variant
 def fast() -> DeepLabRecipe:
-    """Ours, with the same network: AdamW, a Dice loss, and a rate that falls to zero."""
+    """Ours, with the same network: AdamW with a quicker head, a Dice loss, and no augmentation at first."""
     return replace(
         baseline(),
         duration="25ep",
         batch_size=32,
         optimizer="adamw",
-        lr=6e-4,
+        lr=5e-4,
+        head_lr_factor=4.0,
+        plain_epochs=2,
         lr_follows="steps",
         momentum=None,
         betas=(0.9, 0.95),

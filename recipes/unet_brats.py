@@ -85,18 +85,20 @@ def baseline() -> UNetRecipe:
 
 @variant
 def fast() -> UNetRecipe:
-    """Ours, with the same network: Muon, and a rate that falls to zero."""
+    """Ours, with the same network: Muon, a small batch, and no augmentation at first."""
     return replace(
         baseline(),
         duration="25000sp",
+        batch_size=8,
+        plain_epochs=2,
         optimizer="muon",
-        lr=0.02,
+        lr=0.011,
         lr_follows="steps",
         momentum=0.8,
         betas=(0.9, 0.95),
         weight_decay=0.0,
         decay_all=False,
-        optimizer_options={"adamw_lr": 0.06, "ns_steps": 3, "renormalise": True, "block": 128},
+        optimizer_options={"adamw_lr": 0.022, "ns_steps": 3, "renormalise": True, "block": 128},
         schedule=Linear(),
         warmup="0.02dur",
     )

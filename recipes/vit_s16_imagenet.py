@@ -64,7 +64,7 @@ def fast() -> ViTRecipe:
         batch_size=1024,
         lr=0.04,
         lr_follows="batch",
-        adamw_lr=0.008,
+        adamw_lr=0.003,
         muon={"renormalise": False, "block": 64},
         momentum=0.9,
         weight_decay=0.025,

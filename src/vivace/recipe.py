@@ -156,6 +156,10 @@ class Recipe:
 
         return Server(self, info)
 
+    def enough_steps(self, batch_size: int) -> int:
+        """The rules halve a pinned batch of this size if the run would have fewer steps."""
+        return 1000
+
     def shrink(self, builtin: Builtin) -> Mapping[str, Any]:
         """The settings that make a run on built-in data brief."""
         return {"duration": "4ba"}

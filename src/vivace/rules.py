@@ -15,7 +15,6 @@ from vivace.recipe import Builtin, Change, Recipe
 from vivace.run_folder import run_record
 from vivace.source import Source
 
-ENOUGH_STEPS = 1000
 ENOUGH_STEPS_AN_EPOCH = 16
 MOST_FINETUNE_EPOCHS = 10
 STEPS_EXPONENT = 1 / 3
@@ -153,7 +152,8 @@ class Rules:
         size = self.recipe.batch_size
         while size // 2 >= self.recipe.smallest_batch:
             now = timeline(size)
-            short = now.steps < min(pinned.steps, ENOUGH_STEPS) and parse(self.recipe.duration)[1] != "ba"
+            enough = min(pinned.steps, self.recipe.enough_steps(size))
+            short = now.steps < enough and parse(self.recipe.duration)[1] != "ba"
             if not short and now.steps_per_epoch >= min(pinned.steps_per_epoch, ENOUGH_STEPS_AN_EPOCH):
                 break
             size //= 2
