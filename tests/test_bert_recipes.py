@@ -106,7 +106,8 @@ def test_another_encoder_of_transformers_trains_in_both_recipes():
         torch.testing.assert_close(loaded, theirs.roberta.state_dict(), atol=0, rtol=0)
     with pytest.raises(VivaceError, match="another tokenizer"):
         train(bert_glue, "--data t.csv --pretrained hf --tokenizer bytes")
-    train(bert_glue, "--data t.csv --transformers hf --pretrained None --tokenizer bytes --duration 1ba --out bytes")
+    fresh = "--transformers hf --pretrained None --tokenizer bytes"
+    train(bert_glue, f"--data t.csv --pair-column more {fresh} --duration 1ba --out bytes")
     assert vivace.load("bytes")(torch.full((1, 32), 97)).shape == (1, 2)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from vivace.machine import Machine
 from vivace.options import Precision
@@ -20,19 +21,21 @@ def recurrent(inputs: torch.Size, weights: Sequence[torch.Size]) -> int:
     return 2 * math.prod(inputs[:-1]) * sum(math.prod(shape) for shape in weights if len(shape) == 2)
 
 
-def count(forward: Callable[[], object]) -> int:
-    """The FLOPs of the matrix products, convolutions and attention in one call."""
-    from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
-
+def counter() -> FlopCounterMode:
+    """Within this, the FLOPs of matrix products, convolutions and attention are counted."""
     aten = torch.ops.aten
     unknown_to_torch: dict[Any, Any] = {
         aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *rest, **more: sdpa_flop_count(q, k, v),
         aten.mkldnn_rnn_layer: lambda inputs, *weights, **more: recurrent(inputs, weights[:2]),
         aten._cudnn_rnn: lambda inputs, weights, *rest, **more: recurrent(inputs, weights),
     }
-    with FlopCounterMode(display=False, custom_mapping=unknown_to_torch) as counter:
+    return FlopCounterMode(display=False, custom_mapping=unknown_to_torch)
+
+
+def count(forward: Callable[[], object]) -> int:
+    with counter() as counted:
         forward()
-    return counter.get_total_flops()
+    return counted.get_total_flops()
 
 
 def finish_work(device: torch.device) -> None:

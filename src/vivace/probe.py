@@ -1,9 +1,8 @@
 """What one sample costs, found by counting and never by timing, so that every start gets the same answer."""
 
-import functools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch
 from torch import Tensor, nn
@@ -34,8 +33,16 @@ class Probe:
                 kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor.detach()
 
-        with self.leaving_no_trace(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            loss = self.forward()
+        def forward(counting: AbstractContextManager[object]) -> Loss:
+            kept.clear()
+            with self.leaving_no_trace(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x), counting:
+                return task.loss(task(model, self.batch), self.batch)
+
+        loss, self.sample_flops = None, 0.0
+        with suppress(Exception):  # a network that torch cannot count still trains, and any other fault comes again
+            loss = forward(counter := flops.counter())
+            self.sample_flops = 3 * counter.get_total_flops() / self.samples  # forward and backward
+        loss = loss or forward(nullcontext())
         self.weight_bytes = sum(weights.values())
         # A frozen network keeps nothing for the backward pass, but still needs room to work.
         inputs = sum(value.nbytes for value in self.batch.values() if isinstance(value, Tensor))
@@ -53,15 +60,6 @@ class Probe:
             for name, buffer in self.model.named_buffers():
                 if name in buffers:
                     buffer.copy_(buffers[name])
-
-    def forward(self) -> Loss:
-        return self.task.loss(self.task(self.model, self.batch), self.batch)
-
-    @functools.cached_property
-    def sample_flops(self) -> float:
-        """Forward and backward."""
-        with self.leaving_no_trace():
-            return 3 * flops.count(self.forward) / self.samples
 
     def nominal_rate(self) -> float:
         """Samples a second, over all processes."""

@@ -183,8 +183,6 @@ def prepare(
         probe = fsdp.shard(model, rules.recipe, task, data.train, machine, options)
     else:
         probe = Probe(model, task, data.train, machine)
-    if options.sync_batch_norm and machine.device.type == "cuda":
-        _ = probe.sample_flops  # every process must join in that pass, and `choose` asks in the first alone
     if options.activation_checkpointing:
         probe.sample_bytes *= 2  # the probe saw nothing of the block that is being run again
     idle = [name for name, each in optional.items() if changed.get(name) == 0 or not each.suits(model, probe.batch)]

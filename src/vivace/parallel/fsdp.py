@@ -113,7 +113,6 @@ def shard(model: nn.Module, recipe: Recipe, task: Task, source: Source, machine:
     warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({harmless}\) returned a view")
     try:
         probe = Probe(model, task, source, machine)
-        _ = probe.sample_flops  # now, since every process must join in the pass that counts them
     except RuntimeError as error:
         if "DTensor" not in str(error):
             raise

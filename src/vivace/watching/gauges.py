@@ -1,6 +1,5 @@
 """What a training row says beside its losses."""
 
-from contextlib import suppress
 from typing import Any
 
 from vivace import flops, process
@@ -13,13 +12,11 @@ from vivace.step import Stepper
 class Gauges:
     def __init__(self, stepper: Stepper, choices: Choices) -> None:
         self.stepper, probe = stepper, stepper.setup.probe
-        self.flops_per_input = self.peak = 0.0
-        with suppress(Exception):  # a network that torch cannot count still trains
-            trained = sum(p.numel() for p in stepper.parameters) / sum(p.numel() for p in stepper.model.parameters())
-            # The backward pass costs two forward ones, for the weights that train.
-            self.flops_per_input = probe.sample_flops * (1 + 2 * trained) / 3 * probe.samples / input_size(probe.batch)
-        if self.flops_per_input:
-            self.peak = flops.peak(stepper.machine, choices.precision, choices.threads)
+        trained = sum(p.numel() for p in stepper.parameters) / sum(p.numel() for p in stepper.model.parameters())
+        # The backward pass costs two forward ones, for the weights that train.
+        work = probe.sample_flops * probe.samples * (1 + 2 * trained) / 3
+        self.flops_per_input = work / max(1, input_size(probe.batch))
+        self.peak = work and flops.peak(stepper.machine, choices.precision, choices.threads)
 
     def reset(self, samples: int, seconds: float) -> None:
         self.samples, self.seconds = samples, seconds
