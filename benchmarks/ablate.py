@@ -13,10 +13,10 @@ from vivace import lookup
 OTHERS = {
     "cifar": ("--optimizer adamw --lr 0.01", "--plain-epochs 0", "--add mixup"),
     "gpt2": ("--optimizer adamw --lr 0.004", "--add seq_length_warmup --seq-length-warmup.no-truncate"),
-    "resnet50": ("--optimizer adamw --lr 0.002",),
-    "bert": ("--optimizer adamw --lr 0.002", "--mask-rate 0.15", "--add progressive_depth"),
+    "resnet50": ("--optimizer adamw --lr 0.002", "--progressive-resizing.min-size 0"),
+    "bert": ("--optimizer adamw --lr 0.002", "--mask-rate 0.15"),
     "vit": ("--optimizer adamw --lr 0.001",),
-    "efficientnet": ("--optimizer adamw --lr 0.005",),
+    "efficientnet": ("--optimizer adamw --lr 0.005", "--progressive-resizing.min-size 0"),
     "unet": ("--optimizer adamw --lr 0.01", "--plain-epochs 0", "--add progressive_resizing"),
     "deeplab": ("--head-lr-factor 1", "--plain-epochs 0", "--dice-weight 0", "--add progressive_resizing"),
 }

@@ -29,7 +29,8 @@ def fast_classifier(baseline: R, adamw_lr: float, muon: dict[str, Any] | None = 
         "algorithms": (
             LabelSmoothing(smoothing=0.1),
             ProgressiveDepth(),
-            ProgressiveResizing(initial_scale=0.5, delay_fraction=0.4, finetune_fraction=0.2, size_increment=8),
+            # Below 64 pixels, the last stage of a network for ImageNet is one pixel wide.
+            ProgressiveResizing(initial_scale=0.5, delay_fraction=0.4, size_increment=8, min_size=64),
             Whitening(),
         ),
     }

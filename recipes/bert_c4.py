@@ -14,7 +14,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import vivace
 from recipes._bert import BertRecipe
-from vivace.algorithms import Alibi, GatedLinearUnits, GradientClipping, LocalAttention, LowPrecisionLayerNorm
+from vivace.algorithms import (
+    Alibi,
+    GatedLinearUnits,
+    GradientClipping,
+    LocalAttention,
+    LowPrecisionLayerNorm,
+    ProgressiveDepth,
+)
 from vivace.duration import parse
 from vivace.errors import check
 from vivace.recipe import Builtin, Change, Info, variant
@@ -154,7 +161,7 @@ def mild() -> BertC4:
 
 @variant
 def fast() -> BertC4:
-    """Ours, with the same network: Muon, heads that start out local, no dropout and 25% masking."""
+    """Ours, with the same network: Muon, heads that start out local, a shallow start, no dropout and 25% masking."""
     return replace(
         baseline(),
         duration=f"{PUBLISHED_SAMPLES // 2}sp",
@@ -170,7 +177,7 @@ def fast() -> BertC4:
         dropout=0.0,
         schedule=Trapezoid(cooldown=0.7),
         warmup="0.03dur",
-        algorithms=(GradientClipping(kind="norm", threshold=1.0), LocalAttention()),
+        algorithms=(GradientClipping(kind="norm", threshold=1.0), LocalAttention(), ProgressiveDepth()),
     )
 
 

@@ -25,6 +25,8 @@ class ProgressiveResizing(Algorithm):
     """The share of the run spent at full size."""
     size_increment: int = 4
     """Sizes below the full one are multiples of this."""
+    min_size: int = 0
+    """Pictures are never made smaller than this."""
     mode: Literal["resize", "crop"] = "resize"
     """Shrink the whole picture, or take a random window of it at full scale."""
 
@@ -38,7 +40,7 @@ class ProgressiveResizing(Algorithm):
 
     def width(self, full: int, progress: float) -> int:
         ramp = (self.initial_scale, self.delay_fraction, self.finetune_fraction, self.size_increment)
-        return functional.progressive_size(full, progress, *ramp)
+        return max(min(self.min_size, full), functional.progressive_size(full, progress, *ramp))
 
     def plan(self, plan: Plan, progress: float, timeline: Timeline) -> Plan:
         if plan.size is None:
