@@ -37,7 +37,7 @@ class ImageRecipe(Recipe):
     head_only: bool = False
     """Train the last layer alone, on --pretrained weights."""
     head_lr_factor: float = 1.0
-    """The last layer learns at this multiple of --lr."""
+    """The last layer learns at this multiple of --lr. Under Muon it learns at adamw_lr instead."""
     loss: Literal["ce", "bce"] = "ce"
     """Cross-entropy, or binary cross-entropy for each class."""
     class_weights: tuple[str, ...] = ()

@@ -5,6 +5,7 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
+import torch
 
 import vivace
 from data import scenes
@@ -58,3 +59,10 @@ def test_the_backbone_and_its_weights_follow_each_other():
     assert followed(deeplabv3_ade20k.baseline, backbone="resnet50") == ("resnet50", "timm/resnet50.tv2_in1k")
     assert followed(deeplabv3_ade20k.unoptimised, backbone="resnet50") == ("resnet50", "timm/resnet50.tv_in1k")
     assert followed(deeplabv3_ade20k.baseline, pretrained=None) == ("resnet101", None)
+
+
+def test_plain_epochs_give_the_samples_as_they_are_scored():
+    source = replace(unet_brats.fast(), resolution=(32, 32)).load_data(vivace.Builtin.SMOKE).train
+    scored = source.fetch(vivace.Request(np.arange(8), source.plan))
+    batches = [source.fetch(vivace.Request(np.arange(8), source.plan, True, 0, epoch)) for epoch in (1, 2)]
+    assert [torch.equal(batch["inputs"], scored["inputs"]) for batch in batches] == [True, False]

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+import vivace
 from models import bert, efficientnet, gpt2, resnet, vit
 from vivace import Callback
 from vivace import algorithms as A
@@ -108,3 +109,8 @@ def test_muon_in_blocks_orthogonalises_each_block(shape):
     expected = torch.cat([orthogonalise(part) for part in matrices.split(16, short)], short)
     torch.testing.assert_close(orthogonalise_in_blocks(matrices, 5, 16), expected, atol=1e-4, rtol=0)
     assert torch.equal(orthogonalise_in_blocks(matrices, 5, 48), orthogonalise(matrices))
+
+
+def test_resizing_keeps_to_its_floor_and_never_enlarges():
+    resizing = vivace.algorithms.ProgressiveResizing(min_size=64)
+    assert [resizing.width(full, 0.0) for full in (32, 64, 96, 176)] == [32, 64, 64, 88]
