@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.utils.data import TensorDataset
-from toys import Crash, fit_scale, log_rows, plain_sgd, run_module, tokens
+from toys import Crash, TokenLoss, fit_scale, log_rows, plain_sgd, run_module, tokens
 
 import vivace
 from vivace.algorithms import GradientClipping, ProgressiveResizing
@@ -203,6 +203,17 @@ def test_flops_follow_the_pictures_size_and_own_values_are_logged():
     for row, side in ((first, 8), (last, 16)):
         assert row["flops_per_second"] / row["samples_per_second"] == pytest.approx(3 * 2 * 27 * 4 * side**2)
     assert 0 < last["mfu"] < 1 and last["own"] == {"answer": 42} and last["memory_bytes"] > 1e7
+
+
+def test_padding_adds_no_flops():
+    def row(length):
+        return {"inputs": torch.ones(8, 2), "mask": torch.arange(8) < length, "targets": torch.ones(8, 1)}
+
+    rows = [row(8), row(2), row(2), row(8)]  # the first and the last are the ones that are counted
+    how = {"model": nn.Linear(2, 1), "task": TokenLoss(), "out": "run", "quiet": True}
+    vivace.Trainer(plain_sgd(batch_size=4), vivace.Data(rows, rows), **how).fit()
+    (logged,) = log_rows("run")
+    assert logged["flops_per_second"] / logged["samples_per_second"] == pytest.approx(3 * 2 * 2 * 5)
 
 
 def test_the_flops_of_attention_and_lstms_are_counted():

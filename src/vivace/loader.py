@@ -107,8 +107,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def input_size(batch: Batch) -> int:
-    """The pixels or tokens, which a network's work is about in proportion to."""
+def input_size(batch: Batch) -> Tensor | int:
+    """The pixels or real tokens, which a network's work is about in proportion to."""
+    if isinstance(mask := batch.get("mask"), Tensor):
+        return mask.count_nonzero()
     return sum(map(Tensor.numel, tensors_in(batch.get("inputs", batch))))
 
 

@@ -30,7 +30,8 @@ class Stepper:
     # Names a part of the step. A profiler puts its own here.
     span: Callable[[str], AbstractContextManager[object]] = nullcontext
     # For the log, which sets them back.
-    inputs_seen, has_skipped_layers = 0, False
+    inputs_seen: torch.Tensor | int = 0
+    has_skipped_layers = False
     gradient_norm: torch.Tensor | None = None
     measures_gradient = False
 

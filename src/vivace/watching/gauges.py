@@ -15,7 +15,7 @@ class Gauges:
         trained = sum(p.numel() for p in stepper.parameters) / sum(p.numel() for p in stepper.model.parameters())
         # The backward pass costs two forward ones, for the weights that train.
         work = probe.sample_flops * probe.samples * (1 + 2 * trained) / 3
-        self.flops_per_input = work / max(1, input_size(probe.batch))
+        self.flops_per_input = work / max(1, int(input_size(probe.batch)))
         self.peak = work and flops.peak(stepper.machine, choices.precision, choices.threads)
 
     def reset(self, samples: int, seconds: float) -> None:
@@ -29,7 +29,7 @@ class Gauges:
         if stepper.timeline.tokens_per_sample:
             row["tokens_per_second"] = row["samples_per_second"] * stepper.timeline.tokens_per_sample
         if self.peak and not stepper.has_skipped_layers:
-            rate = self.flops_per_input * stepper.inputs_seen / elapsed
+            rate = self.flops_per_input * int(stepper.inputs_seen) / elapsed
             row |= {"flops_per_second": rate * machine.world, "mfu": rate / self.peak}
         if stepper.gradient_norm is not None:
             row["grad_norm"] = plain(stepper.gradient_norm)
