@@ -109,9 +109,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def input_size(batch: Batch) -> Tensor | int:
     """The pixels or real tokens, which a network's work is about in proportion to."""
-    if isinstance(mask := batch.get("mask"), Tensor):
-        return mask.count_nonzero()
-    return sum(map(Tensor.numel, tensors_in(batch.get("inputs", batch))))
+    if "mask" in batch and isinstance(batch["mask"], Tensor):
+        return batch["mask"].count_nonzero()
+    inputs = batch.get("inputs", batch)
+    return inputs.numel() if type(inputs) is Tensor else sum(map(Tensor.numel, tensors_in(inputs)))
 
 
 def one_ahead(batches: Iterable[Batch], source: Source, device: torch.device) -> Iterator[Batch]:

@@ -49,8 +49,10 @@ def assign(tensor: Tensor, value: Tensor) -> None:
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
     """The 2-norm of them all together, as a plain tensor. Every process must call this."""
     sharded = [tensor for tensor in tensors if is_sharded(tensor)]
+    if tensors and not sharded:  # as get_total_norm, without its sorting by device
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors))))
     if not sharded:
-        return nn.utils.get_total_norm(tensors)
+        return torch.zeros(())
     square = nn.utils.get_total_norm([local(tensor) for tensor in sharded]).square()
     dist.all_reduce(square, group=group(sharded[0]))
     if plain := [tensor for tensor in tensors if not is_sharded(tensor)]:

@@ -151,7 +151,8 @@ class Stepper:
         """Update the weights, and return the loss of each microbatch."""
         self.progress, self.plan = progress, work.plan
         multiplier = self.recipe.schedule.multiplier(progress, self.warmup, self.timeline)
-        self.has_skipped_layers |= work.plan.depth < 1 or work.plan.frozen > 0
+        if work.plan.depth < 1 or work.plan.frozen:
+            self.has_skipped_layers = True
         for algorithm in self.hooks["before_step"]:
             self.call(algorithm, "before_step", self.context(algorithm))
         for algorithm in self.hooks["rate"]:
@@ -219,7 +220,8 @@ class Stepper:
             self.multiply_gradients(guess * (world if shared else 1) / (count + (count == 0)))
         if self.measures_gradient and len(passes) == 1:  # before any clipping
             found = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in self.with_gradients()]
-            self.gradient_norm = shards.total_norm(found) / (self.loss_scale() if self.scaler else 1)
+            norm = shards.total_norm(found)
+            self.gradient_norm = norm / self.loss_scale() if self.scaler else norm
         if self.scaler and self.hooks["gradients"]:
             gradients = self.multiply_gradients(1 / self.loss_scale())
             # Turns infinity into NaN, which no clipping can hide from the scaler.

@@ -12,6 +12,7 @@ from vivace.step import Stepper
 class Gauges:
     def __init__(self, stepper: Stepper, choices: Choices) -> None:
         self.stepper, probe = stepper, stepper.setup.probe
+        self.memory, self.memory_due = 0, -1.0
         trained = sum(p.numel() for p in stepper.parameters) / sum(p.numel() for p in stepper.model.parameters())
         # The backward pass costs two forward ones, for the weights that train.
         work = probe.sample_flops * probe.samples * (1 + 2 * trained) / 3
@@ -34,4 +35,6 @@ class Gauges:
         if stepper.gradient_norm is not None:
             row["grad_norm"] = plain(stepper.gradient_norm)
         self.reset(samples, seconds)
-        return row | {"memory_bytes": process.memory_in_use(machine.device)}
+        if seconds >= self.memory_due:  # asking takes as long as a tiny network's step
+            self.memory, self.memory_due = process.memory_in_use(machine.device), seconds + 0.25
+        return row | {"memory_bytes": self.memory}
