@@ -28,11 +28,12 @@ from benchmarks.stopwatch import Stopwatch
 from data.pictures import Pictures
 from models import gpt2
 from vivace import lookup, settings
+from vivace.flops import PUBLISHED
 from vivace.machine import find_machine
 
 ROWS = {"resnet50": ("vivace", "composer"), "gpt2": ("vivace", "composer"), "cifar": ("vivace",)}
 SECONDS_EACH = 90  # five of these and the tests fit in ten minutes
-H100_PEAK = 989e12  # dense bf16, SXM
+H100_PEAK = PUBLISHED["H100"] * 1e12
 MILD = ["channels_last", "blurpool", "ema", "label_smoothing", "progressive_resizing"]
 
 

@@ -7,19 +7,16 @@ arithmetic  FLOPs a second while ResNet-50 trains, over the best rate of a lone 
 import statistics
 import sys
 import tempfile
-import timeit
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.utils.flop_counter import FlopCounterMode
 
 import vivace
 from benchmarks import running, sources
 from benchmarks.rows import ROWS
 from benchmarks.stopwatch import Stopwatch
-from vivace import lookup, process
+from vivace import flops, lookup, process
 from vivace.machine import find_machine
 
 # Runs are tried in this order until one reaches the accuracy.
@@ -29,17 +26,13 @@ ATTEMPTS = {
 }
 
 
-@torch.no_grad()
 def convolution_peak() -> float:
-    machine, rates = find_machine("cpu"), []
+    machine = find_machine("cpu")
     dtype = torch.bfloat16 if machine.has_bf16 else torch.float32
     with process.tuned(machine.cores):
-        for channels, side in ((64, 56), (128, 28), (256, 14)):
-            x = torch.randn(32, channels, side, side, dtype=dtype).contiguous(memory_format=torch.channels_last)
-            filters = torch.randn(channels, channels, 3, 3, dtype=dtype).contiguous(memory_format=torch.channels_last)
-            seconds = min(timeit.repeat(lambda: F.conv2d(x, filters, padding=1), number=1, repeat=8))  # noqa: B023
-            rates.append(2 * 9 * channels * x.numel() / seconds)
-    return max(rates)
+        return max(
+            flops.convolution_rate(machine.device, dtype, 32, *shape) for shape in ((64, 56), (128, 28), (256, 14))
+        )
 
 
 def arithmetic() -> dict[str, Any]:
@@ -55,7 +48,7 @@ def arithmetic() -> dict[str, Any]:
             try:
                 trainer.fit()
             except InterruptedError:
-                with FlopCounterMode(display=False) as counter:
+                with flops.counter() as counter:
                     trainer.model(torch.randn(2, 3, recipe.train_size, recipe.train_size)).sum().backward()
         rate = counter.get_total_flops() / 2 * batch / statistics.median(watch.steps())
         found[name] = {"flops": rate, "share_of_peak": rate / found["peak_flops"]}

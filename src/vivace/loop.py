@@ -122,7 +122,9 @@ class Loop:
                 self.tell("on_step", step, progress)
                 self.owes_eval = evaluate.due(step, seconds)
                 if self.profiler:
-                    self.profile(must_end=self.owes_eval or progress >= 1 or bool(signal) or self.stops_early(progress))
+                    must_end = self.owes_eval or progress >= 1 or bool(signal) or self.stops_early(progress)
+                    if note := self.profiler.after_step(must_end):
+                        self.tell("on_note", note)
                 if self.owes_eval and progress < 1 and not signal:
                     self.evaluate(progress)
                 self.stops_early(progress)
@@ -139,10 +141,6 @@ class Loop:
     def stops_early(self, progress: float) -> bool:
         self.stopped_early = progress < 1 and bool(self.machine.largest(self.asked_to_stop)[0])
         return self.stopped_early
-
-    def profile(self, must_end: bool) -> None:
-        if self.profiler and (note := self.profiler.after_step(must_end)):
-            self.tell("on_note", note)
 
     def shrink(self, work: Work) -> None:
         microbatch = memory.smaller(self.choices.microbatch, work, self.setup)
