@@ -36,6 +36,8 @@ class Options:
     """Loader processes for each device. They never change the result."""
     channels_last: bool = True
     """Keep convolution weights in NHWC order."""
+    winograd: bool = True
+    """Train wide 3x3 convolutions with fewer multiplications, on an AVX2 CPU in fp32."""
     deterministic: bool = False
     """Use only reproducible GPU kernels, which are slower. A CPU run is always reproducible."""
     eval_every: str = "1ep"

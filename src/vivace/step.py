@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vivace import functional, memory, optim, randomness, shards
+from vivace import functional, memory, optim, randomness, shards, winograd
 from vivace.algorithms import Algorithm, Context, Plan
 from vivace.algorithms.tokens import full_plan
 from vivace.build import set_training
@@ -101,6 +101,8 @@ class Stepper:
             torch.compile(self.model, backend=compile_backend, options=how) if choices.compile else self.model
         )
         self.runner = self.team.wrap(self.compiled)
+        wide = winograd.candidates(self.model, self.device, choices.precision, choices.compile)
+        self.wide_layers = wide if self.setup.options.winograd else []
         self.expect_to_undo()
 
     def expect_to_undo(self) -> None:
@@ -174,7 +176,8 @@ class Stepper:
         compute = functools.partial(self.gradients, work, passes)
         for algorithm in self.hooks["gradients"]:
             compute = functools.partial(self.call, algorithm, "gradients", compute, self.context(algorithm))
-        compute()
+        with winograd.used_by(self.wide_layers) if self.wide_layers else nullcontext():
+            compute()
         self.has_updated = True
         with self.span("optimizer"):
             if self.scaler:

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from vivace import functional
 from vivace.algorithms.base import Algorithm, Context, Plan, Stage
@@ -29,9 +29,14 @@ class ProgressiveDepth(Algorithm):
     """All take part by this step at the latest: a long run needs its depth sooner."""
     gain: float = 0.3
     """The last layer of a skipped block starts at this multiple of its usual weights."""
+    first: Literal["alternate", "last"] = "alternate"
+    """Which blocks join first: every second one, or the last ones, which in a ResNet hold most of the weights."""
+    initial: float = 0.0
+    """The share of the blocks that take part from the start."""
 
     def __post_init__(self) -> None:
         check(0 <= self.half <= self.full < 1, "progressive_depth needs 0 <= half <= full < 1.")
+        check(0 <= self.initial <= 0.5, "progressive_depth.initial must be from 0 to 0.5.")
         check(self.most_steps >= 1 and self.gain >= 0, "progressive_depth's most_steps and gain must be above zero.")
 
     def model(self, model: nn.Module) -> int:
@@ -40,13 +45,15 @@ class ProgressiveDepth(Algorithm):
         return len(blocks)
 
     def start(self, context: Context) -> None:
-        context.cache["blocks"] = functional.skippable_blocks(context.model)
+        context.cache["blocks"] = functional.skippable_blocks(context.model, self.first == "last")
 
     def plan(self, plan: Plan, progress: float, timeline: Timeline) -> Plan:
         # The last step always has every block, however short the run.
         latest = min(self.most_steps, timeline.steps - 1) / timeline.steps
         passed = progress * max(1, self.full / max(latest, EPSILON)) + EPSILON
-        return plan._replace(depth=1.0 if passed >= self.full or not latest else 0.5 if passed >= self.half else 0.0)
+        if passed >= self.full or not latest:
+            return plan._replace(depth=1.0)
+        return plan._replace(depth=0.5 if passed >= self.half else self.initial)
 
     def gradients(self, compute: Callable[[], None], context: Context) -> None:
         blocks = context.cache["blocks"]

@@ -15,10 +15,10 @@ def has_plain_shortcut(block: nn.Module) -> bool:
     return isinstance(projection, nn.Identity | None) and isinstance(shortcut, nn.Identity)
 
 
-def skippable_blocks(model: nn.Module) -> list[nn.Module]:
+def skippable_blocks(model: nn.Module, last_first: bool = False) -> list[nn.Module]:
     """The residual blocks whose output is shaped like their input, in the order in which they should join.
 
-    That is every second block and then the others. A transformer always keeps its first and last.
+    That is every second block and then the others, unless `last_first`. A transformer always keeps its first and last.
     """
     blocks = [block for block in model.modules() if branch_ends(block)]
     blocks = [
@@ -28,7 +28,7 @@ def skippable_blocks(model: nn.Module) -> list[nn.Module]:
         and (len(branch_ends(block)) == 1 or 0 < index < len(blocks) - 1)
         and not type(block).__module__.startswith("transformers")  # whose blocks return other things than they take
     ]
-    return blocks[::2] + blocks[1::2]
+    return blocks[::-1] if last_first else blocks[::2] + blocks[1::2]
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from vivace import flops, lookup, process, randomness
+from vivace import flops, lookup, process, randomness, winograd
 from vivace.choices import autocast, best_precision
 from vivace.errors import VivaceError, check
 from vivace.inspecting.layers import layer_times
@@ -47,6 +47,7 @@ def benchmark(
         arguments = to_device(specimen.arguments(batch_size), machine.device)
     network = place(specimen.model, machine, Options()).train()
     runner: Any = torch.compile(network) if compile else network
+    wide_layers = winograd.candidates(network, machine.device, precision, compile)
 
     def forward(runner: Any = runner) -> Any:
         with autocast(machine.device, precision):
@@ -55,7 +56,8 @@ def benchmark(
     def step() -> tuple[float, float]:
         network.zero_grad()
         began = time.perf_counter()
-        loss = forward()
+        with winograd.used_by(wide_layers):
+            loss = forward()
         flops.finish_work(machine.device)
         turned = time.perf_counter()
         loss.backward()
