@@ -37,6 +37,7 @@ bench: .venv/.all .venv-peers/.ready  ## Every CPU row, or ROWS="cifar gpt2". It
 ifndef ROWS
 	$(BIN)/python -m benchmarks.ablate
 	$(BIN)/python -m benchmarks.limits
+	.venv-peers/bin/python -m benchmarks.baselines
 	$(BIN)/python -m benchmarks.loading --photos $$($(BIN)/python -m benchmarks.sources imagenet-photos | tail -1) \
 		--text $$($(BIN)/python -m benchmarks.sources python-docs | tail -1)
 endif

@@ -6,8 +6,9 @@
 The recipe's flags give the data, the network's size, the optimizer and the schedule. The loop, optimizers, schedulers
 and methods are Composer's; the augmentation is torchvision's; GPT-2 and BERT are transformers'. Vivace only finds the
 splits and scores the final weights, so that both sides are scored alike.
- The peer also gets two things that Composer
-does not do by itself: our allocator setting, and bf16 on a CPU that has it. Its imports are not timed.
+
+The peer also gets two things that Composer does not do by itself: our allocator setting, and bf16 on a CPU that has it.
+Its imports are not timed.
 """
 
 import argparse
@@ -123,7 +124,7 @@ def train(
     recipe: Any, data: vivace.Data, methods: list[str], steps: int, options: dict[str, Any], **more: Any
 ) -> nn.Module:
     machine, is_text = find_machine(options.get("device")), "tokenizer" in data.info
-    on_gpu, precision = machine.device.type == "cuda", best_precision(machine)
+    on_gpu, precision = machine.device.type == "cuda", options.get("precision") or best_precision(machine)
     composer.utils.reproducibility.seed_all(recipe.seed)
     if is_text:
         network = language_model(recipe, data.info, "alibi" in methods)

@@ -69,5 +69,6 @@ def time_to(percent: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     for row in sys.argv[1:] or ("arithmetic", *ATTEMPTS):
-        running.save("limits", row, found := arithmetic() if row == "arithmetic" else time_to(row))
+        found = arithmetic() if row == "arithmetic" else time_to(row)
+        running.save("limits", f"{row}-{found['hardware']['cpu_capability'].lower()}", found)
         print(row, found)

@@ -44,8 +44,8 @@ def race_table() -> str:
             short, long, *_ = [*(ratio_at(point, side["curve"]) for point in match["at_each_length"]), "no better"]
             interval = "{:.1f}x to {:.1f}x".format(*match["interval"]) if match["interval"] else "none"
             about = [ROWS[name].title, rival["name"], code(side["name"]), summary["metric"]]
-            rows.append([*about, short, long, f"{interval} ({match['seeds']})"])
-    head = ["Work", "Rival", "Ours", "Score", "Rival's short run", "Rival's long run", "95% interval (seeds)"]
+            rows.append([*about, short, long, f"{interval} ({match['seeds']})", summary["hardware"]["cpu_capability"]])
+    head = ["Work", "Rival", "Ours", "Score", "Rival's short run", "Rival's long run", "95% interval (seeds)", "CPU"]
     missing = [row.title for name, row in ROWS.items() if not saved("race", name)]
     return table(head, rows) + (f"\n\nNot raced yet: {'; '.join(missing)}." if missing else "")
 
@@ -73,8 +73,9 @@ def ablation_table(name: str) -> str:
     rows = [
         [code(change or "fast"), *(shown(column[change]) for column in columns.values())] for change in found["scores"]
     ]
+    cores = "{cores} {cpu_capability} cores".format(**found["hardware"])
     method = (
-        f"{ROWS[name].title}. Each version trained for {found['seconds']} s on {found['hardware']['cores']} CPU cores "
+        f"{ROWS[name].title}. Each version trained for {found['seconds']} s on {cores} "
         f"with one seed, and was scored on part of the training data: `python -m benchmarks.ablate {name}`."
     )
     return f"{method}\n\n{table(['Version', *columns], rows)}"

@@ -51,7 +51,7 @@ ROWS = {
             "--batch-size 8 --lr 0.006 --methods alibi",
             "--batch-size 16 --lr 0.004 --methods alibi",
         ),
-        {"fast": "1.8e6tok", "speedrun": "0.8e6tok"},
+        {"fast": "2e6tok", "speedrun": "0.8e6tok"},
         seeds=3,
     ),
     "resnet50": Row(
@@ -104,7 +104,6 @@ ROWS = {
         ("0.75ep", "3ep"),
         (*rates(0.001, 0.004, 0.016, 0.05), "--lr 0.05 --schedule linear"),
         {"fast": "1.2ep"},
-        ablation_seconds=10,
     ),
     "deeplab": Row(
         "DeepLab on a pretrained ResNet-18, CamVid",

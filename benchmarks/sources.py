@@ -87,11 +87,11 @@ def find(name: str) -> Path:
         return out.rename(PLACES[-1] / name)
 
 
-def tuning_flags(name: str) -> list[str]:
+def tuning_flags(name: str, holdout: float = 0.1) -> list[str]:
     """Flags that train and score on parts of the training data alone."""
     folder = find(name)
     if name in ("cifar10", "imagenette"):
-        return ["--data", str(folder), "--holdout", "0.1"]
+        return ["--data", str(folder), "--holdout", str(holdout)]
     if name == "python-docs":
         return ["--data", str(folder / "train")]
     own = WORK / "tuning" / name
@@ -99,10 +99,10 @@ def tuning_flags(name: str) -> list[str]:
         for kind in ("images", "annotations"):
             shutil.copytree(folder / kind / "train", own / kind / "train", dirs_exist_ok=True)
     elif not own.exists():  # these volumes have no validation split, so leave out those that a run holds out
-        from data import holdout
+        from data.holdout import settle_splits
         from data.volumes import find_cases
 
-        kept = holdout.settle_splits(find_cases(folder), folder, None)[0]["train"]
+        kept = settle_splits(find_cases(folder), folder, None)[0]["train"]
         copy([Path(case.images[0]) for case in kept], own / "imagesTr")
         copy([Path(case.label) for case in kept], own / "labelsTr")
     return ["--data", str(own)]

@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from models.attention import attend
+
 # Layers, width and heads. Those from mini to medium are the miniatures of Turc et al. 2019.
 SIZES = {
     "nano": (4, 128, 4),
@@ -65,18 +67,6 @@ class Grid(NamedTuple):
 
 def pick(x: Tensor, indices: Tensor | None) -> Tensor:
     return x if indices is None else x.index_select(0, indices)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
-    if not dropout or q.device.type != "cpu" or torch.compiler.is_compiling():
-        return F.scaled_dot_product_attention(q, k, v, bias, dropout)
-    # On a CPU torch has no fused kernel with dropout, and its random draws cost more than the attention itself.
-    # Here each 64-bit draw serves four weights.
-    scores = (q * q.shape[-1] ** -0.5) @ k.mT
-    weights = (scores if bias is None else scores.add_(bias)).softmax(-1)
-    draws = torch.empty(-(-weights.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-    kept = draws[: weights.numel()].view_as(weights).ge_(int(dropout * 2**16) - 2**15).to(weights.dtype)
-    return (weights * kept) @ v / (1 - dropout)
 
 
 class Attention(nn.Module):

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from models.attention import attend
+
 
 @dataclass(frozen=True)
 class Config:
@@ -58,11 +60,11 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropo
     queries, keys = q.shape[2], k.shape[2]
     banded = dropout and q.device.type == "cpu" and queries > BAND
     if bias is None and queries == keys and not banded:
-        return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True)
+        return attend(q, k, v, None, dropout, causal=True)
     future = q.new_full((1, 1, queries, keys), -math.inf).triu(keys - queries + 1)
     bias = future if bias is None else future + bias.to(q.dtype)
     if not banded:
-        return F.scaled_dot_product_attention(q, k, v, bias, dropout)
+        return attend(q, k, v, bias, dropout)
 
     # With dropout, torch's CPU kernel makes every score and keeps 12 bytes for each. Bands of queries skip the
     # half that lies in the future, and keep only which scores were dropped.
@@ -71,11 +73,11 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropo
         rows, seen = slice(start, start + BAND), min(keys, keys - queries + start + BAND)
         parts = q[:, :, rows], k[:, :, :seen], v[:, :, :seen], bias[:, :, rows, :seen]
         dropped = torch.empty(*parts[0].shape[:3], seen, dtype=torch.bool).bernoulli_(dropout)
-        bands.append(checkpoint(attend, *parts, dropped, use_reentrant=False, preserve_rng_state=False))
+        bands.append(checkpoint(attend_band, *parts, dropped, use_reentrant=False, preserve_rng_state=False))
     return torch.cat(bands, 2) / (1 - dropout)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropped: Tensor) -> Tensor:
+def attend_band(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropped: Tensor) -> Tensor:
     scores = (q / math.sqrt(q.shape[3])) @ k.mT
     return scores.add_(bias).softmax(3).masked_fill(dropped, 0) @ v
 

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from models.attention import attend
+
 HEAD_WIDTH = 64
 PRIME = 2**31 - 1
 # Each n-gram is listed by how far behind the token its members lie.
@@ -74,7 +76,7 @@ class Attention(nn.Module):
         cos, sin = turns
         q, k = (torch.addcmul(y * cos, y.roll(HEAD_WIDTH // 2, 3), sin).to(v.dtype) for y in (normed(q), normed(k)))
         q, k, v = (y.transpose(1, 2) for y in (q, k, v))
-        y = F.scaled_dot_product_attention(q, k, v, visible, is_causal=self.causal)
+        y = attend(q, k, v, visible, causal=self.causal)
         return self.out(y.transpose(1, 2).flatten(2))
 
 

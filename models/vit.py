@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from models.attention import attend
+
 HEAD_WIDTH = 64
 WIDTHS = {"tiny": 192, "small": 384, "base": 768}
 
@@ -46,7 +48,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, first_only: bool = False) -> Tensor:
         # Split this way, the three gradients are joined in the order that qkv wants, with no second copy.
         q, k, v = (part.transpose(1, 2) for part in self.qkv(x).unflatten(2, (3, self.heads, -1)).unbind(2))
-        mixed = F.scaled_dot_product_attention(q[:, :, :1] if first_only else q, k, v)
+        mixed = attend(q[:, :, :1] if first_only else q, k, v)
         return self.proj(mixed.transpose(1, 2).flatten(2))
 
 

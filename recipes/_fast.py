@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from recipes._images import ImageRecipe
-from vivace.algorithms import LabelSmoothing, ProgressiveDepth, ProgressiveResizing, Whitening
+from vivace.algorithms import ProgressiveDepth, ProgressiveResizing, Whitening
 from vivace.schedules import Linear
 
 R = TypeVar("R", bound=ImageRecipe)
@@ -27,7 +27,6 @@ def fast_classifier(baseline: R, adamw_lr: float, muon: dict[str, Any] | None = 
         "alternate_flips": True,
         "plain_epochs": 2,
         "algorithms": (
-            LabelSmoothing(smoothing=0.1),
             ProgressiveDepth(),
             # Below 64 pixels, the last stage of a network for ImageNet is one pixel wide.
             ProgressiveResizing(initial_scale=0.5, delay_fraction=0.4, size_increment=8, min_size=64),

@@ -11,7 +11,7 @@ import vivace
 from recipes._cifar import cifar_baseline, cifar_mild
 from recipes._fast import fast_classifier
 from recipes._images import ImageRecipe
-from vivace.algorithms import LabelSmoothing, ProgressiveResizing, Whitening
+from vivace.algorithms import LabelSmoothing, ProgressiveDepth, ProgressiveResizing, Whitening
 
 
 @vivace.variant
@@ -28,9 +28,13 @@ def mild() -> ImageRecipe:
 
 @vivace.variant
 def fast() -> ImageRecipe:
-    """Ours, with the same network: Muon on filters of fixed norm, and pictures that start small."""
-    resizing = ProgressiveResizing(initial_scale=0.5, delay_fraction=0.1, finetune_fraction=0.0, size_increment=8)
-    algorithms = (LabelSmoothing(smoothing=0.1), resizing)
+    """Ours, with the same network: Muon on filters of fixed norm, and a network and pictures that start small."""
+    algorithms = (
+        LabelSmoothing(smoothing=0.2),
+        # The first stage takes a third of the operations or more, and holds a twentieth of the weights.
+        ProgressiveDepth(first="last", initial=0.3, half=0.5, full=0.95, gain=0.1),
+        ProgressiveResizing(initial_scale=0.75, delay_fraction=0.7, finetune_fraction=0.3),
+    )
     return fast_classifier(
         baseline(), duration="40ep", batch_size=512, lr=0.045, adamw_lr=0.006, shift=2, algorithms=algorithms
     )

@@ -13,7 +13,7 @@ from typing import Any
 import vivace
 from recipes._fast import fast_classifier
 from recipes._images import ImageRecipe
-from vivace.algorithms import GradientClipping, LabelSmoothing, ProgressiveDepth, ProgressiveResizing
+from vivace.algorithms import GradientClipping, ProgressiveDepth, ProgressiveResizing
 from vivace.recipe import Builtin, Change
 from vivace.schedules import Cosine
 
@@ -72,7 +72,6 @@ def fast() -> ViTRecipe:
         min_area=0.35,
         algorithms=(
             GradientClipping(kind="norm", threshold=1.0),
-            LabelSmoothing(smoothing=0.1),
             ProgressiveDepth(gain=0.1),
             ProgressiveResizing(initial_scale=0.5, delay_fraction=0.4, finetune_fraction=0.2, size_increment=16),
         ),

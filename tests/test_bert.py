@@ -100,17 +100,6 @@ def test_a_position_bias_is_added_to_the_attention_scores():
     assert torch.equal(model(ids, mask)[:, 0], model(other, mask)[:, 0])
 
 
-@pytest.mark.parametrize("rate", [0.1, 0.5])
-def test_attention_dropout_zeroes_that_share_of_the_weights_and_scales_the_rest(rate):
-    torch.manual_seed(0)
-    q, k, bias = torch.randn(3, 25, 3, 31, 31)
-    identity = torch.eye(31).expand_as(q)  # as values, so that the output is the weights
-    expected, weights = F.scaled_dot_product_attention(q, k, identity, bias), bert.attend(q, k, identity, bias, rate)
-    torch.testing.assert_close(weights, expected * (weights != 0) / (1 - rate))
-    for quarter in range(4):  # each part of a 64-bit draw
-        assert (weights.flatten()[quarter::4] == 0).float().mean() == pytest.approx(rate, abs=0.012)
-
-
 @pytest.mark.parametrize("kind", ["BertForPreTraining", "BertForSequenceClassification", "BertModel"])
 def test_other_classes_get_a_new_head_on_the_same_encoder(tmp_path, kind):
     theirs, ours = saved(tmp_path, kind).base_model, bert.bert_base(5, pretrained=tmp_path)

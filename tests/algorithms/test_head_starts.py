@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import vivace
-from models import bert, efficientnet, gpt2, resnet, vit
+from models import bert, efficientnet, gpt2, resnet, resnet_cifar, vit
 from vivace import Callback
 from vivace import algorithms as A
 from vivace import functional as vf
@@ -100,6 +100,14 @@ def test_a_skipped_block_keeps_its_first_weights_until_it_joins():
 
     assert torch.equal(block_after(1), block_after(4))
     assert not torch.equal(block_after(4), block_after(5))
+
+
+def test_the_last_blocks_can_take_part_from_the_start_and_the_first_join_last():
+    model = resnet_cifar.resnet20()
+    algorithm = A.ProgressiveDepth(first="last", initial=0.3, half=0.5, full=0.9)
+    blocks, timeline = vf.skippable_blocks(model, last_first=True), Timeline(1, 1, steps=100)
+    assert [block.conv1.in_channels for block in blocks] == [64, 64, 32, 32, 16, 16, 16]
+    assert [algorithm.plan(A.Plan(), progress, timeline).depth for progress in (0, 0.5, 0.9)] == [0.3, 0.5, 1]
 
 
 @pytest.mark.parametrize("shape", [(2, 64, 200), (2, 200, 64)])
