@@ -19,7 +19,7 @@ OTHERS = {
     "resnet50": ("--optimizer adamw --lr 0.002", SMOOTHING, *LARGER),
     "bert": ("--optimizer adamw --lr 0.002", "--mask-rate 0.15"),
     "vit": ("--optimizer adamw --lr 0.001", SMOOTHING),
-    "efficientnet": ("--optimizer adamw --lr 0.005", SMOOTHING, *LARGER),
+    "efficientnet": ("--optimizer adamw --lr 0.005", SMOOTHING),
     "unet": ("--optimizer adamw --lr 0.01", "--plain-epochs 0", "--add progressive_resizing"),
     "deeplab": (
         "--head-lr-factor 1",

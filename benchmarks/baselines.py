@@ -1,7 +1,7 @@
 """Is each baseline that serves as a rival as quick as Composer? .venv-peers/bin/python -m benchmarks.baselines
 
 Both take the same steps with the same network, loss, batch and optimizer, so the time of a step decides. Composer gets
-channels-last weights and our allocator setting. It loads photos with torchvision, and masks and volumes with our readers.
+channels-last weights and our allocator setting. It loads photos with torchvision, and the rest with our readers.
 """
 
 import contextlib
@@ -75,7 +75,9 @@ def measure(row: Row) -> dict[str, float]:
     words = [*shlex.split(f"baseline {row.flags}"), "--duration", row.lengths[1]]
     recipe, data = parse(lookup.module_named(row.recipe), words).recipe, sources.find(row.data)
     setup = prepare(recipe, data, None, None, Options(), find_machine("cpu"))
-    brief = parse(lookup.module_named(row.recipe), [*words[:-1], f"{STEPS}ba", f"--batch-size={setup.recipe.batch_size}"])
+    brief = parse(
+        lookup.module_named(row.recipe), [*words[:-1], f"{STEPS}ba", f"--batch-size={setup.recipe.batch_size}"]
+    )
     steps: dict[str, list[float]] = {"vivace": [], "composer": []}
     for _ in range(ROUNDS):
         ours, theirs = Stopwatch(skips_scoring=True), Stopwatch()

@@ -34,7 +34,7 @@ ROWS = {
         "--methods channels_last label_smoothing progressive_resizing",
         ("2ep", "8ep"),
         ("--batch-size 64 --lr 0.1", "--batch-size 64 --lr 0.2", "--batch-size 64 --lr 0.2 --shift 2"),
-        {"fast": "2.4ep", "speedrun": "2ep"},
+        {"fast": "3.6ep", "speedrun": "2.3ep"},
         seeds=3,
         ablation_seconds=25,
     ),
@@ -63,7 +63,7 @@ ROWS = {
         ("2ep", "8ep"),
         (*(f"--batch-size 32 --lr {lr}" for lr in (0.003, 0.008, 0.03)), "--batch-size 64 --lr 0.03"),
         {"fast": "1.2ep"},
-        ablation_seconds=30,
+        ablation_seconds=20,
     ),
     "bert": Row(
         "BERT nano, python-docs",

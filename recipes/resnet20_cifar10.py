@@ -31,7 +31,7 @@ def fast() -> ImageRecipe:
     """Ours, with the same network: Muon on filters of fixed norm, and a network and pictures that start small."""
     algorithms = (
         LabelSmoothing(smoothing=0.2),
-        # The first stage takes a third of the operations or more, and holds a twentieth of the weights.
+        # The first stage takes a third of the operations, and holds a twentieth of the weights.
         ProgressiveDepth(first="last", initial=0.3, half=0.5, full=0.95, gain=0.1),
         ProgressiveResizing(initial_scale=0.75, delay_fraction=0.7, finetune_fraction=0.3),
     )
@@ -45,14 +45,14 @@ def speedrun() -> ImageRecipe:
     """Ours, with a shallow network on whitened patches."""
     resizing = ProgressiveResizing(initial_scale=0.75, delay_fraction=0.65, finetune_fraction=0.35)
     algorithms = (LabelSmoothing(smoothing=0.2), resizing, Whitening(eps=5e-4))
-    recipe = fast_classifier(baseline(), lr=0.07, adamw_lr=0.015, momentum=0.6, algorithms=algorithms)
-    return replace(recipe, model="sprint_net", duration="8ep", batch_size=512, shift=2)
+    recipe = fast_classifier(baseline(), lr=0.11, adamw_lr=0.024, momentum=0.6, algorithms=algorithms)
+    return replace(recipe, model="sprint_net", duration="8ep", batch_size=1024, shift=2)
 
 
 @vivace.variant
 def speedrun94() -> ImageRecipe:
     """As speedrun, but as wide as the published record for 94%."""
-    return replace(speedrun(), width=64, duration="12ep", batch_size=1024)
+    return replace(speedrun(), width=64, duration="20ep")
 
 
 if __name__ == "__main__":

@@ -64,7 +64,8 @@ def test_other_convolutions_and_small_inputs_are_left_to_torch(calls):
     model = nn.ModuleList(nn.Conv2d(128, 128, 3, **{"padding": 1} | change) for change in [{}, *others])
     for device, precision, compiled in [("cuda", "fp32", False), ("cpu", "bf16", False), ("cpu", "fp32", True)]:
         assert not winograd.candidates(model, torch.device(device), precision, compiled)
-    assert (layers := winograd.candidates(model, torch.device("cpu"), "fp32", False)) == [model[0]]
+    layers = winograd.candidates(model, torch.device("cpu"), "fp32", False)
+    assert layers == [model[0]]
     with winograd.used_by(layers):
         for shape in [(1, 128, 4, 4), (128, 8, 8), (16, 128, 8, 8)]:
             model[0](torch.randn(shape))
