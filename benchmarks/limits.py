@@ -22,7 +22,7 @@ from vivace.machine import find_machine
 # Runs are tried in this order until one reaches the accuracy.
 ATTEMPTS = {
     "90": ("speedrun --duration 10ep", "speedrun --duration 16ep", "speedrun94 --duration 4ep"),
-    "94": ("speedrun94", "speedrun94 --duration 20ep"),
+    "94": ("speedrun94",),
 }
 
 

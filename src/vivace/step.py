@@ -39,7 +39,7 @@ class Stepper:
         recipe = self.recipe = setup.recipe
         self.setup, self.full_plan = setup, full_plan(setup)
         self.model, self.task, self.source = setup.model, setup.task, setup.data.train
-        self.machine, self.device = setup.machine, setup.machine.device
+        self.machine, self.device, self.loss = setup.machine, setup.machine.device, setup.task.loss
         self.timeline: Timeline = setup.timeline
         self.count_per_sample = setup.probe.count_per_sample
         self.warmup = self.timeline.fraction(recipe.warmup)
@@ -100,6 +100,8 @@ class Stepper:
         self.compiled: Any = (
             torch.compile(self.model, backend=compile_backend, options=how) if choices.compile else self.model
         )
+        if choices.compile and suits and self.task.compiles_loss:
+            self.loss = torch.compile(self.task.loss)
         self.runner = self.team.wrap(self.compiled)
         wide = winograd.candidates(self.model, self.device, choices.precision, choices.compile)
         self.wide_layers = wide if self.setup.options.winograd else []
@@ -251,7 +253,7 @@ class Stepper:
             batch = self.call(algorithm, "batch", batch, self.context(algorithm, piece, reporting))
         self.inputs_seen += input_size(batch) * reporting
         outputs = self.task.forward(model, batch)
-        loss = self.task.loss(outputs, batch)
+        loss = self.loss(outputs, batch)
         for algorithm in self.hooks["loss"]:
             loss = self.call(algorithm, "loss", loss, outputs, batch, self.context(algorithm, piece, reporting))
         return loss

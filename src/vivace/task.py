@@ -33,6 +33,8 @@ class Task(nn.Module):
     skips_parameters = False
     # Whether a long run on a GPU should compile the network unasked.
     compiles = True
+    # Whether such a run should compile `loss` too, because it is a large part of the step.
+    compiles_loss = False
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """Call the model itself, not its methods: it may be wrapped for compiling or for several devices."""

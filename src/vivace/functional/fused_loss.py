@@ -1,5 +1,6 @@
 """An output layer and its cross-entropy in one, for vocabularies whose logits would outweigh the network."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,6 +11,15 @@ from vivace.functional.labels import Labels, SoftLabels, cross_entropy
 
 # How many logits exist at once. A GPU needs larger chunks to keep it busy.
 CPU_CHUNK, GPU_CHUNK = 1 << 24, 1 << 28
+GPU_ROWS = 128  # A GPU's fast matrix kernels need aligned sizes, and GPT-2's vocabulary is odd.
+
+
+def aligned(weight: Tensor, bias: Tensor | None, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+    """In the precision of `hidden`, and on a GPU with rows of zeros added."""
+    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    if hidden.is_cpu or not (more := -len(weight) % GPU_ROWS):
+        return weight, bias
+    return F.pad(weight, (0, 0, 0, more)), None if bias is None else F.pad(bias, (0, more))
 
 
 def linear_cross_entropy(
@@ -27,8 +37,9 @@ def linear_cross_entropy(
     """
     chunk = chunk or max(1, (CPU_CHUNK if hidden.device.type == "cpu" else GPU_CHUNK) // len(weight))
     with torch.autocast(hidden.device.type, enabled=False):
-        if len(hidden) <= chunk:
-            logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))
+        # Compiled, the plain form keeps only the logits, in the precision of `hidden`, and is the faster one.
+        if len(hidden) <= chunk or torch.compiler.is_compiling():
+            logits = F.linear(hidden, *aligned(weight, bias, hidden))[:, : len(weight)]
             return cross_entropy(logits, targets, ignore_index)
         soft = SoftLabels.of(targets)
         labels = torch.stack([labels for labels, _ in soft.parts], 1)
@@ -54,24 +65,27 @@ class Chunked(torch.autograd.Function):
         """Row n has the share `shares[n, i]` of the label `labels[n, i]`."""
         for_hidden, for_weight, for_bias = (differentiate and needed for needed in ctx.needs_input_grad[:3])
         d_hidden = torch.empty_like(hidden) if for_hidden else None
+        classes, (weight, bias) = len(weight), aligned(weight, bias, hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
         d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if for_bias else None
-        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         mass = shares.sum(1, keepdim=True)
         peaks = shares / mass.clamp(min=1e-12) * (1 - smoothing)
         losses = torch.empty_like(mass)
 
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            log_p = F.linear(hidden[rows], weight, bias).log_softmax(1, dtype=torch.float32)
+            logits = F.linear(hidden[rows], weight, bias)
+            logits[:, classes:] = -math.inf
+            log_p = logits.log_softmax(1, dtype=torch.float32)
+            del logits
             losses[rows] = -(log_p.gather(1, labels[rows]) * peaks[rows]).sum(1, keepdim=True)
             if smoothing:
-                losses[rows] -= smoothing * log_p.mean(1, keepdim=True)
+                losses[rows] -= smoothing * log_p[:, :classes].mean(1, keepdim=True)
             if not differentiate:
                 continue
             # The gradient of a row's logits is its mass times this. The mass is cheaper to apply to the narrow side.
             error = log_p.exp_().scatter_add_(1, labels[rows], -peaks[rows])
-            error = (error.sub_(smoothing / len(weight)) if smoothing else error).to(hidden.dtype)
+            error = (error.sub_(smoothing / classes) if smoothing else error).to(hidden.dtype)
             if d_hidden is not None:
                 d_hidden[rows] = (error @ weight) * mass[rows]
             if d_weight is not None:
@@ -84,7 +98,7 @@ class Chunked(torch.autograd.Function):
                 d_bias += mass[rows, 0].to(hidden.dtype) @ error
             del log_p, error
 
-        ctx.save_for_backward(d_hidden, d_weight, d_bias)
+        ctx.save_for_backward(d_hidden, *(None if part is None else part[:classes] for part in (d_weight, d_bias)))
         return (losses * mass).sum()
 
     @staticmethod

@@ -151,8 +151,8 @@ class Muon(Optimizer):
                 updates = orthogonalise_in_blocks(stacked.flatten(2), group["ns_steps"], group.get("block", 0))
                 updates = updates.reshape(stacked.shape).movedim(-1, 2)
                 if group["renormalise"]:
-                    for p in part:
-                        p.mul_(math.sqrt(rows) / p.norm().clamp(min=1e-12))
+                    factors = math.sqrt(rows) / torch.stack(torch._foreach_norm(part)).clamp(min=1e-12)
+                    torch._foreach_mul_(part, factors.unbind())
                 if group["weight_decay"]:
                     torch._foreach_mul_(part, 1 - group["lr"] * group["weight_decay"])
                 scale = math.sqrt(max(1, rows * rows / shape.numel()))

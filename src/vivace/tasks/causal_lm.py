@@ -40,7 +40,7 @@ class CausalLM(Task):
 
     def __init__(self, fused: bool = False) -> None:
         super().__init__()
-        self.fused = fused
+        self.fused = self.compiles_loss = fused
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
         inputs = batch["inputs"][:, :-1]
