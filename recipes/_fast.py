@@ -8,6 +8,11 @@ from vivace.algorithms import ProgressiveDepth, ProgressiveResizing, Whitening
 from vivace.schedules import Linear
 
 R = TypeVar("R", bound=ImageRecipe)
+GROWING = (
+    ProgressiveDepth(),
+    # Below 64 pixels, the last stage of a network for ImageNet is one pixel wide.
+    ProgressiveResizing(initial_scale=0.5, delay_fraction=0.4, size_increment=8, min_size=64),
+)
 
 
 def fast_classifier(baseline: R, adamw_lr: float, muon: dict[str, Any] | None = None, **changes: Any) -> R:
@@ -26,11 +31,6 @@ def fast_classifier(baseline: R, adamw_lr: float, muon: dict[str, Any] | None = 
         "warmup": "0.02dur",
         "alternate_flips": True,
         "plain_epochs": 2,
-        "algorithms": (
-            ProgressiveDepth(),
-            # Below 64 pixels, the last stage of a network for ImageNet is one pixel wide.
-            ProgressiveResizing(initial_scale=0.5, delay_fraction=0.4, size_increment=8, min_size=64),
-            Whitening(),
-        ),
+        "algorithms": (*GROWING, Whitening()),
     }
     return replace(baseline, **shared | changes)

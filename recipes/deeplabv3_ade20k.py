@@ -163,7 +163,7 @@ def hot() -> DeepLabRecipe:
 
 @variant
 def fast() -> DeepLabRecipe:
-    """Ours, with the same network: AdamW with a quicker head, and no augmentation at first."""
+    """Ours, with the same network: AdamW with a quicker head, a Dice loss, and no augmentation at first."""
     return replace(
         baseline(),
         duration="25ep",
@@ -179,6 +179,8 @@ def fast() -> DeepLabRecipe:
         decay_all=False,
         schedule=Linear(),
         warmup="0.02dur",
+        ce_weight=0.375,
+        dice_weight=1.125,
     )
 
 

@@ -9,7 +9,7 @@ Published for B0: 76.63% top-1 in 21 h 48 min.
 from dataclasses import dataclass
 
 import vivace
-from recipes._fast import fast_classifier
+from recipes._fast import GROWING, fast_classifier
 from recipes._images import ImageRecipe
 from vivace.schedules import Cosine
 
@@ -43,9 +43,11 @@ def baseline() -> EfficientNetRecipe:
 
 @vivace.variant
 def fast() -> EfficientNetRecipe:
-    """Ours, with the same network: Muon, a whitened start, and a network and pictures that both start small."""
+    """Ours, with the same network: Muon, and a network and pictures that both start small."""
     sizes = {"duration": "100ep", "batch_size": 1024, "min_area": 0.35, "dropout": 0.0, "drop_path": 0.0}
-    return fast_classifier(baseline(), lr=0.005, adamw_lr=0.0008, muon={"block": 64}, momentum=0.8, **sizes)
+    return fast_classifier(
+        baseline(), lr=0.005, adamw_lr=0.0008, muon={"block": 64}, momentum=0.8, algorithms=GROWING, **sizes
+    )
 
 
 if __name__ == "__main__":

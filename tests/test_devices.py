@@ -1,10 +1,13 @@
 """The paths that only an accelerator takes."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from test_recipes import GOLDEN, VARIANTS, smoke
 from toys import Crash, log_rows, same_weights, saved_weights
 
 import vivace
@@ -12,10 +15,13 @@ from models.resnet import resnet50
 from recipes import gpt2_openwebtext
 from recipes.resnet50_imagenet import mild
 from vivace import files
+from vivace.functional import linear_cross_entropy, smooth_labels
 from vivace.step import Stepper
 from vivace.tasks import Classification
 
 pytestmark = pytest.mark.gpu
+# Their shapes depend on the data.
+WAITING = ("recipes.bert", "recipes.detection")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -50,21 +56,36 @@ def test_cuda_graphs_are_replayed_and_change_no_loss(microbatch):
     assert graphs == pytest.approx(plain, rel=1e-3)
 
 
-@pytest.mark.parametrize("make", [mild, gpt2_openwebtext.baseline])
-def test_no_step_waits_for_the_gpu(make, monkeypatch):
+@pytest.mark.parametrize("name", VARIANTS)
+def test_each_variant_trains_as_on_a_cpu_and_no_step_waits(name, monkeypatch):
     attempt, strict = Stepper.attempt, []
 
     def without_waiting(stepper, *arguments):
         strict.append(stepper.step > 0)  # the first one makes the optimizer's state
-        torch.cuda.set_sync_debug_mode("error" if strict[-1] else "default")
+        torch.cuda.set_sync_debug_mode("error" if strict[-1] and not name.startswith(WAITING) else "default")
         try:
             return attempt(stepper, *arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Stepper, "attempt", without_waiting)
-    vivace.Trainer(replace(make(), duration="8ba"), smoke=True, compile=False, deterministic=True).fit()
-    assert sum(strict) == 7
+    smoke(*name.split(":"), precision="bf16", device="cuda")
+    assert any(strict)
+    # Dropout draws other numbers here.
+    assert log_rows("run")[0]["train"]["loss"] == pytest.approx(json.loads(GOLDEN.read_text())[name][0], rel=0.15)
+    scores = files.read_json(Path("run/result.json"))["metrics"]
+    assert vivace.evaluate("run")["metrics"] == pytest.approx(scores, rel=0.05, abs=0.05)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_padded_output_layer_has_the_loss_and_gradients_of_the_plain_one(compiled):
+    leaves = [torch.randn(shape, device="cuda", requires_grad=True) for shape in ((40, 16), (131, 16), (131,))]
+    labels = torch.randint(131, (40,), device="cuda").index_fill(0, torch.tensor(3, device="cuda"), -100)
+    fused = torch.compile(linear_cross_entropy) if compiled else linear_cross_entropy
+    total, _ = fused(*leaves[:2], smooth_labels(labels, 0.1), leaves[2], chunk=16)
+    wanted = F.cross_entropy(F.linear(*leaves), labels, reduction="sum", label_smoothing=0.1)
+    found, wanted = ((loss, *torch.autograd.grad(loss, leaves)) for loss in (total, wanted))
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
 
 
 def test_a_gpu_that_really_runs_out_of_memory_goes_on_with_less():

@@ -24,11 +24,11 @@ TOLERANCES = (1e-4, 1e-3, 2e-2, 5e-2)
 MUON_TOLERANCES = (1e-4, 1e-3, 0.1, 0.25)
 
 
-def smoke(module, variant, precision):
+def smoke(module, variant, precision, device="cpu"):
     # Fifty fresh layers are chaotic: rounding decides the loss after an update. Eighteen are not.
     calm = ["--model", "resnet18"] * (module == "recipes.resnet50_imagenet")
     assert (
-        run_module(module, variant, "--smoke", "--out", "run", "--precision", precision, "--device", "cpu", *calm) == 0
+        run_module(module, variant, "--smoke", "--out", "run", "--precision", precision, "--device", device, *calm) == 0
     )
 
 

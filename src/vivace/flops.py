@@ -57,13 +57,18 @@ def convolution_rate(device: torch.device, dtype: torch.dtype, batch: int, chann
     return 2 * 9 * channels * x.numel() / min(timeit.repeat(convolve, number=1, repeat=5))
 
 
+def published_peak(device: torch.device, precision: Precision) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and precision != "fp32" else ""
+    known = (rate * 1e12 for model, rate in PUBLISHED.items() if f"NVIDIA {model}" in name and "MIG" not in name)
+    return next(known, None)
+
+
 @functools.cache
 def peak(machine: Machine, precision: Precision, threads: int) -> float:
     """FLOPs a second: the maker's figure where that is known, and otherwise measured with the `threads` now set."""
     device, on_cpu = machine.device, machine.device.type == "cpu"
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" and precision != "fp32" else ""
-    if known := [rate for model, rate in PUBLISHED.items() if f"NVIDIA {model}" in name and "MIG" not in name]:
-        return known[0] * 1e12
+    if known := published_peak(device, precision):
+        return known
     half = torch.bfloat16 if machine.has_bf16 else torch.float32 if on_cpu else torch.float16
     shape = (2 * threads, 128, 28) if on_cpu else (64, 512, 28)
     return convolution_rate(device, torch.float32 if precision == "fp32" else half, *shape)
