@@ -37,13 +37,14 @@ def keeping_freed_memory() -> Iterator[None]:
 
 
 @contextmanager
-def tuned(threads: int, deterministic: bool = False) -> Iterator[None]:
+def tuned(threads: int, deterministic: bool = False, same_shapes: bool = False) -> Iterator[None]:
+    """With `same_shapes`, cuDNN times its kernels for each new shape, which takes as long as many steps."""
     with ExitStack() as undo:
         undo.enter_context(keeping_freed_memory())
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        torch.backends.cudnn.benchmark = not deterministic
+        torch.backends.cudnn.benchmark = same_shapes and not deterministic
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())

@@ -31,9 +31,9 @@ class Task(nn.Module):
     higher_is_better = False
     # Whether some trainable parameters may get no gradient in a step, which DDP must be told.
     skips_parameters = False
-    # Whether a long run on a GPU should compile the network unasked.
+    # Whether batches repeat a few shapes, so that a GPU should pick kernels for each and a long run should compile.
     compiles = True
-    # Whether such a run should compile `loss` too, because it is a large part of the step.
+    # Whether a compiled run should compile `loss` too, because it is a large part of the step.
     compiles_loss = False
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:

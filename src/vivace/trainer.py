@@ -112,7 +112,7 @@ class Trainer:
                     with clock.timing("setup"):
                         callbacks.append(feed := tracking.Tracking(setup, record, folder.place, stepper.step, began))
                     loop.look = None if stepper.team.sharded else feed.look  # all processes would have to join in
-                with process.tuned(choices.threads, options.deterministic):
+                with process.tuned(choices.threads, options.deterministic, setup.task.compiles):
                     result = loop.run()
             setup.model.eval().zero_grad()
             return result
@@ -132,7 +132,7 @@ class Trainer:
         choices = machine.on_first(lambda: choose(options, machine, setup.probe, setup.timeline))
         show = say if machine.rank == 0 and not options.quiet else lambda text: None
         show("\n".join([describe_run(setup.record(choices)), *notes_on_data(setup)]))
-        with process.tuned(choices.threads, options.deterministic):
+        with process.tuned(choices.threads, options.deterministic, setup.task.compiles):
             return trial(setup, choices, options, show)
 
     def pick_folder(self, setup: Setup, stack: ExitStack) -> Path:

@@ -64,7 +64,7 @@ def benchmark(
         flops.finish_work(machine.device)
         return turned - began, time.perf_counter() - turned
 
-    with process.tuned(threads):
+    with process.tuned(threads, same_shapes=True):
         try:
             step()  # picks kernels, and faults memory in
         except (RuntimeError, ValueError, MemoryError) as error:
