@@ -60,8 +60,11 @@ def train_composer(setup: Setup, watch: Stopwatch) -> None:
         composer.Trainer(
             model=Network(setup),
             train_dataloader=composer.DataSpec(
-                batches(setup), lambda batch, size: [batch], get_num_samples_in_batch=lambda batch: len(batch["inputs"])
+                batches(setup),
+                split_batch=lambda batch, size: [batch],
+                get_num_samples_in_batch=lambda batch: len(batch["inputs"]),
             ),
+            device_train_microbatch_size=recipe.batch_size,
             max_duration=f"{STEPS}ba",
             optimizers=optim.make_optimizer(recipe.optimizer, setup.model, True, **options, **recipe.optimizer_options),
             algorithms=[composer_peer.METHODS[each.name](STEPS) for each in recipe.algorithms],

@@ -172,7 +172,7 @@ def main() -> None:
     out, machine = Path(command.options["out"]), find_machine(command.options.get("device"))
     out.mkdir(parents=True, exist_ok=True)
 
-    with process.tuned(torch.get_num_threads()):
+    with process.tuned(torch.get_num_threads(), same_shapes=True):
         began, rules = time.perf_counter(), Rules(replace(command.recipe, algorithms=()))
         rules.before_data(command.data)
         data = rules.recipe.load_data(command.data)

@@ -30,7 +30,7 @@ from benchmarks import running, sources
 from benchmarks.stopwatch import Stopwatch
 from data.pictures import Pictures
 from models import gpt2
-from vivace import flops, lookup, settings
+from vivace import flops, lookup, process, settings
 from vivace.choices import autocast, best_precision
 from vivace.loader import fetch_all
 from vivace.machine import find_machine
@@ -70,7 +70,8 @@ def train_composer(recipe: Any, data: vivace.Data, methods: list[str], workers: 
 
     watch, steps = Stopwatch(torch.cuda.is_available()), int(recipe.duration.removesuffix("ba"))
     more["callbacks"] = [watch.for_composer()]
-    composer_peer.train(replace(recipe, warmup="1ba"), data, methods, steps, {"workers": workers}, **more)
+    with process.tuned(torch.get_num_threads(), same_shapes=True):
+        composer_peer.train(replace(recipe, warmup="1ba"), data, methods, steps, {"workers": workers}, **more)
     return watch
 
 
@@ -93,7 +94,7 @@ def resnet50_row(ours: bool, args: argparse.Namespace) -> dict[str, Any]:
         paths = np.resize(np.array(paths), 200 * recipe.batch_size)
         sides = [Pictures(paths[:count], np.arange(count) % 1000, recipe.framing()) for count in (len(paths), 4)]
         data = vivace.Data(*sides, info={"classes": list(map(str, range(1000)))})
-        for steps in (3, 5) if args.tiny else (30, 150):
+        for steps in (3, 5) if args.tiny else (60, 150):
             recipe = settings.assign(recipe, {"duration": f"{steps}ba"})
             if ours:
                 watch = train_ours(recipe, data, compile=False, log_every="20ba")[0]
@@ -183,11 +184,14 @@ def main() -> None:
         for contender in ("vivace",) if row == "cifar" else ("vivace", "composer"):
             python = shutil.which(running.PEER_PYTHON) if contender == "composer" else None
             command = [python or sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--child", row, contender]
-            output = subprocess.run(command, stdout=subprocess.PIPE, timeout=SECONDS_EACH, check=True).stdout
-            results[contender] = json.loads(output.splitlines()[-1])
+            try:
+                output = subprocess.run(command, stdout=subprocess.PIPE, timeout=SECONDS_EACH, check=True).stdout
+                results[contender] = json.loads(output.splitlines()[-1])
+            except subprocess.SubprocessError as error:
+                results[contender] = {"failed": type(error).__name__}
             print(row, contender, results[contender], flush=True)
-        if not args.tiny:
-            running.save("gpu", row, results)
+            if not args.tiny:
+                running.save("gpu", row, results)
 
 
 if __name__ == "__main__":

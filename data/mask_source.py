@@ -12,6 +12,7 @@ from data.orientation import orientation_of, turn_mask
 from data.pairs import Case
 from vivace.algorithms import Plan
 from vivace.errors import check
+from vivace.loader import to_device
 from vivace.source import Batch, Request, Source
 from vivace.tasks.segmentation import IGNORE
 
@@ -119,5 +120,5 @@ class MaskSource(Source):
 
     def finish(self, batch: Batch) -> Batch:
         inputs = batch["inputs"].float()
-        inputs = inputs.sub_(MEAN.to(inputs.device)).div_(STD.to(inputs.device))
-        return {"inputs": inputs, "targets": batch["targets"].long()}
+        mean, std = to_device((MEAN, STD), inputs.device)
+        return {"inputs": inputs.sub_(mean).div_(std), "targets": batch["targets"].long()}

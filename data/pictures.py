@@ -17,6 +17,7 @@ from data import decode, device_pictures
 from data.framing import Framing, centre, random_box
 from data.records import Records, encoded
 from vivace.algorithms import Plan
+from vivace.loader import to_device
 from vivace.machine import Machine
 from vivace.source import Batch, Request, Source
 
@@ -43,7 +44,7 @@ def channels_first(pixels: np.ndarray) -> Tensor:
 def normaliser(framing: Framing, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """A scale and an offset for one row of pixels, laid out as the row is."""
     means, stds = (torch.tensor(values).repeat(width) for values in (framing.mean, framing.std))
-    return (1 / (255 * stds)).to(device), (-means / stds).to(device)
+    return to_device((1 / (255 * stds), -means / stds), device)
 
 
 class Pictures(Source):

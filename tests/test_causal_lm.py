@@ -86,3 +86,10 @@ def test_bits_are_counted_by_the_character_not_by_the_byte():
     task.update(metrics, None, {"targets": ids})
     values = task.summarize({"loss": math.log(2), **{name: metric.compute() for name, metric in metrics.items()}})
     assert values == pytest.approx({"loss": math.log(2), "perplexity": 2, "bits_per_character": 7 / 4})
+
+
+def test_the_fused_loss_compiles_to_one_graph_with_the_same_gradients():
+    leaves = torch.randn(2, 5, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
+    batch, loss = {"targets": torch.randint(11, (2, 6))}, CausalLM(fused=True).loss
+    totals = [each(leaves, batch).total for each in (loss, torch.compile(loss, fullgraph=True, backend="aot_eager"))]
+    torch.testing.assert_close(*((total, *torch.autograd.grad(total, leaves)) for total in totals))

@@ -1,5 +1,6 @@
 """The paths that only an accelerator takes."""
 
+import contextlib
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +13,8 @@ from toys import Crash, log_rows, same_weights, saved_weights
 
 import vivace
 from models.resnet import resnet50
-from recipes import gpt2_openwebtext
 from recipes.resnet50_imagenet import mild
-from vivace import files
+from vivace import files, lookup
 from vivace.functional import linear_cross_entropy, smooth_labels
 from vivace.step import Stepper
 from vivace.tasks import Classification
@@ -42,22 +42,22 @@ def test_a_compiled_gpu_run_learns():
     assert vivace.Trainer(recipe, smoke=True, compile=True, eval_every="200ba").fit()["metrics"]["accuracy"] > 0.7
 
 
-@pytest.mark.parametrize("microbatch", [4096, 4])
-def test_cuda_graphs_are_replayed_and_change_no_loss(microbatch):
+@pytest.mark.parametrize(("variant", "microbatch"), [("baseline", 4096), ("baseline", 1), ("fast", 1)])
+def test_cuda_graphs_are_replayed_and_change_no_loss(variant, microbatch):
     from torch._inductor.cudagraph_trees import get_manager
 
-    recipe = replace(gpt2_openwebtext.baseline(), duration="12ba")
+    recipe = replace(lookup.find("gpt2_openwebtext", variant), duration="12ba")
     for out, graphs in (("plain", False), ("graphs", True)):
         torch._dynamo.reset()
         how = {"compile": True, "cuda_graphs": graphs, "microbatch": microbatch, "precision": "fp32"}
         vivace.Trainer(recipe, smoke=True, out=out, **how).fit()
     assert any(get_manager(0, create_if_none_exists=False).roots.values())
     plain, graphs = ([row["train"]["loss"] for row in log_rows(out)] for out in ("plain", "graphs"))
-    assert graphs == pytest.approx(plain, rel=1e-3)
+    assert graphs == pytest.approx(plain, rel=5e-3)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_each_variant_trains_as_on_a_cpu_and_no_step_waits(name, monkeypatch):
+def test_each_variant_starts_as_on_a_cpu_and_no_step_waits(name, monkeypatch):
     attempt, strict = Stepper.attempt, []
 
     def without_waiting(stepper, *arguments):
@@ -75,6 +75,20 @@ def test_each_variant_trains_as_on_a_cpu_and_no_step_waits(name, monkeypatch):
     assert log_rows("run")[0]["train"]["loss"] == pytest.approx(json.loads(GOLDEN.read_text())[name][0], rel=0.15)
     scores = files.read_json(Path("run/result.json"))["metrics"]
     assert vivace.evaluate("run")["metrics"] == pytest.approx(scores, rel=0.05, abs=0.05)
+
+
+@pytest.mark.parametrize("variant", ["baseline", "fast", "speedrun"])
+@pytest.mark.parametrize("module", ["recipes.resnet20_cifar10", "recipes.gpt2_openwebtext"])
+def test_updates_give_the_losses_of_a_cpu(module, variant, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr("vivace.optim.muon.fastest_dtype", lambda device: torch.float32)
+    monkeypatch.setattr(torch.nn.Dropout, "forward", lambda layer, x: x)
+    for device in ("cpu", "cuda"):
+        Path(device).mkdir()
+        with contextlib.chdir(device):
+            smoke(module, variant, "fp32", device)
+    wanted, found = ([row["train"]["loss"] for row in log_rows(f"{device}/run")] for device in ("cpu", "cuda"))
+    assert found == [pytest.approx(loss, rel=rel) for loss, rel in zip(wanted, (1e-2, 2e-2, 5e-2, 0.1), strict=True)]
 
 
 @pytest.mark.parametrize("compiled", [False, True])

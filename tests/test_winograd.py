@@ -87,6 +87,7 @@ def test_a_run_uses_it_by_default_and_leaves_a_stock_network(calls, checkpointin
         return model[1][0].conv1.weight - blocks[0].conv1.weight
 
     plain = train(winograd=False)
+    train(channels_last=False)  # which a network may need for its `view`s
     assert not calls
     assert (train() - plain).norm() < 0.01 * plain.norm()  # a ReLU near zero may fall the other way
     assert len(calls) == 4 * (1 + checkpointing)

@@ -25,6 +25,8 @@ from vivace.setup import Setup
 from vivace.source import Batch
 from vivace.task import Loss
 
+MOST_FIXED_GRAPHS = 4  # each may have two sizes of microbatch, and torch stops compiling at eight
+
 
 class Stepper:
     # Names a part of the step. A profiler puts its own here.
@@ -97,15 +99,21 @@ class Stepper:
         self.graphs = choices.compile and suits and self.setup.options.cuda_graphs
         # A graph for each of many shapes would fill the GPU.
         how: Any = {"triton.cudagraphs": True, "triton.cudagraph_skip_dynamic_graphs": True} if self.graphs else None
-        self.compiled: Any = (
-            torch.compile(self.model, backend=compile_backend, options=how) if choices.compile else self.model
-        )
+        self.compiled: Any = self.model
+        if choices.compile:
+            dynamic = False if self.has_few_sizes() else None
+            self.compiled = torch.compile(self.model, backend=compile_backend, dynamic=dynamic, options=how)
         if choices.compile and suits and self.task.compiles_loss:
             self.loss = torch.compile(self.task.loss)
         self.runner = self.team.wrap(self.compiled)
         wide = winograd.candidates(self.model, self.device, choices.precision, choices.compile)
-        self.wide_layers = wide if self.setup.options.winograd else []
+        self.wide_layers = wide if self.setup.options.winograd and self.setup.options.channels_last else []
         self.expect_to_undo()
+
+    def has_few_sizes(self) -> bool:
+        """Then each gets a graph of its own. torch would compile one for any size, which no CUDA graph replays."""
+        plans = {self.plan_at(percent / 100) for percent in range(100)}
+        return len({plan.size for plan in plans}) > 1 and len(plans) <= MOST_FIXED_GRAPHS
 
     def expect_to_undo(self) -> None:
         early = {each.name for hook in ("before_step", "batch", "loss", "gradients") for each in self.hooks[hook]}

@@ -46,7 +46,8 @@ def axis(pixels: int) -> Axis:
         inputs[:, index, start : start + points] = powers(points, points).inverse().T
         outputs[:, index, start + 1 : start + 1 + tile] = powers(points, tile)
     # The padding is zero, so its columns can go.
-    return Axis(*(each[..., 1 : pixels + 1].clone() for each in (inputs, outputs)), powers(points, 3).float(), tile)
+    inputs, outputs = (each[..., 1 : pixels + 1].clone() for each in (inputs, outputs))
+    return Axis(inputs, outputs, powers(points, 3).float(), tile)
 
 
 def spread(rows: Tensor, down: Tensor, across: Tensor) -> Tensor:

@@ -213,10 +213,10 @@ def graphs_by_step(recipe, **options):
     return counts, result
 
 
-def test_resizing_through_three_sizes_compiles_at_most_three_graphs():
+def test_resizing_through_three_sizes_compiles_a_graph_for_each():
     counts, result = graphs_by_step(recipe_for(ACTIVE["progressive_resizing"]))
     assert len(result["algorithms"]["progressive_resizing"]) == 3
-    assert 2 <= counts[-1] <= 3
+    assert counts[-1] == 3
     assert result["seconds"]["compile"] > 0
 
 
