@@ -35,6 +35,7 @@ from vivace import files, lookup, process, settings
 from vivace.choices import autocast, best_precision
 from vivace.cli.train import parse
 from vivace.evaluation import score
+from vivace.loader import START_METHOD
 from vivace.machine import find_machine
 from vivace.rules import Rules
 from vivace.tasks.causal_lm import CausalLM
@@ -142,6 +143,7 @@ def train(
         model.forward = autocast(machine.device, precision)(model.forward)
     samples = Rows(data.train) if is_text else Pictures(recipe, data.train)
     loading = {"num_workers": options.get("workers", 0), "pin_memory": on_gpu, "drop_last": True}
+    loading["multiprocessing_context"] = START_METHOD if loading["num_workers"] else None
     is_linear = recipe.schedule.name == "linear"
     decay = optim.LinearWithWarmupScheduler if is_linear else optim.CosineAnnealingWithWarmupScheduler
     trainer = composer.Trainer(

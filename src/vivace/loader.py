@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -20,6 +21,8 @@ from vivace.recipe import Recipe
 from vivace.source import Batch, Request, Source
 
 CALIBRATION_SAMPLES = 2048
+# Python's default would pickle the data set for each worker, and run the user's script again.
+START_METHOD = "fork" if sys.platform == "linux" else None
 
 
 class Work(NamedTuple):
@@ -147,6 +150,7 @@ def on_host(source: Source, requests: Iterable[Request], workers: int | None, ma
             collate_fn=unchanged,
             pin_memory=pin,
             worker_init_fn=ignore_signals,
+            multiprocessing_context=START_METHOD if workers else None,
         )
     iterator = iter(batches)
     try:

@@ -51,3 +51,10 @@ def test_an_error_leaves_no_worker_behind(rows, task):
     with pytest.raises(KeyError) as held:
         fit_scale(rows, plain_sgd(duration="9ba", batch_size=4), task=task, workers=1)
     assert held.traceback and set(multiprocessing.active_children()) <= before
+
+
+def test_workers_take_a_data_set_that_cannot_be_pickled():
+    rows = Rows()
+    rows.transform = lambda x: x
+    data, recipe = vivace.Data(rows, Rows()), plain_sgd(duration="2ba", batch_size=4)
+    assert vivace.Trainer(recipe, data, model=Scale(), task=TokenLoss(), workers=1).fit()["samples"] == 8
