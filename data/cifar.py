@@ -59,7 +59,7 @@ def read_batch(name: str, content: bytes, label_bytes: int) -> tuple[np.ndarray,
     else:
         batch = unpickled(content)
         labels, raw = np.array(batch.get("labels") or batch["fine_labels"], int), batch["data"]
-        pixels = np.frombuffer(raw.state[-1] if isinstance(raw, PickledArray) else raw, np.uint8)
+        pixels = np.frombuffer(raw.state[-1] if isinstance(raw, PickledArray) else raw, np.uint8).reshape(-1, PIXELS)
     return pixels.reshape(len(labels), 3, 32, 32).transpose(0, 2, 3, 1), labels
 
 

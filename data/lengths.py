@@ -48,7 +48,7 @@ class Uneven(Source):
         return first if self.order is None else self.order[first]
 
     def budget(self, batch_size: int) -> int:
-        return int(max(self.widths[0], batch_size * int(self.widths @ self.counts) // len(self)))
+        return max(int(self.widths[0]), batch_size * int(self.widths @ self.counts) // len(self))
 
     def runs(self, batch_size: int) -> np.ndarray:
         """(start, rows, steps) for each bucket. A bucket fills its last batch from the next, which is shorter."""
@@ -56,7 +56,7 @@ class Uneven(Source):
         for width, end in zip(self.widths, np.cumsum(self.counts), strict=True):
             rows = self.budget(batch_size) // width
             runs.append((start, rows, steps := max(0, -((start - end) // rows))))
-            start += rows * steps
+            start += int(rows * steps)
         return np.array(runs)
 
     def steps_per_epoch(self, batch_size: int) -> int:

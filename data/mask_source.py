@@ -103,11 +103,11 @@ class MaskSource(Source):
         for _ in range(1 + RETRIES if rng and extent.min() < 1 else 0):
             corner = rng.random(2) * (1 - extent)  # type: ignore[union-attr]
             rows, columns = map(nearest, corner * full.shape, extent * full.shape, kept)
-            glance = self.table[full[rows[::4]][:, columns[::4]]]
+            glance = self.table.take(full.take(rows[::4], 0).take(columns[::4], 1))
             counts = np.bincount(glance[glance != IGNORE], minlength=1)
             if counts.max() < DOMINANT * counts.sum():
                 break
-        mask = self.table[full[rows][:, columns]]
+        mask = self.table.take(full.take(rows, 0).take(columns, 1))
 
         with decode.opened(case.images[0]) as image:
             whole = Image.fromarray(decode.pixels(image, (scaled / full.shape).max()).permute(1, 2, 0).numpy())

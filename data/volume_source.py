@@ -78,7 +78,7 @@ class VolumeSource(Source):
                 depth, *centre, _ = rng.choice(centres)
                 corner = np.clip(centre - kept // 2, 0, shape - kept)
         source, target = (tuple(map(slice, at, at + kept)) for at in (corner, rng.integers(self.crop - kept + 1)))
-        crop, mask = np.zeros((scan.shape[1], *self.crop), np.float32), np.full(self.crop, IGNORE, np.int16)
+        crop, mask = np.zeros((scan.shape[1], *self.crop), np.float32), np.full(tuple(self.crop), IGNORE, np.int16)
         crop[:, *target], mask[target] = scan[depth, :, *source], self.table[labels[depth, *source]]
         if plain:
             return crop, mask

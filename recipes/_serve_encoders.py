@@ -65,7 +65,7 @@ class LabelServer(EncoderServer):
             part = samples[start : start + SORTED_AT_ONCE]
             texts = [tuple(map(tables.tidy, sample.texts)) for sample in part]
             encoded = labelled_text.encode(texts, self.tokenizer, self.max_length)
-            cut += (encoded.uncut > self.max_length).sum()
+            cut += int((encoded.uncut > self.max_length).sum())
             source = labelled_text.LabelledTexts(encoded, np.zeros(len(part)), self.tokenizer.pad)
             order, size, found = np.argsort(encoded.lengths, kind="stable"), query.batch_size or 32, []
             for indices in np.split(order, range(size, len(order), size)):

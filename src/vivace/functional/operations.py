@@ -68,7 +68,7 @@ def autocontrast(picture: np.ndarray, _: float) -> np.ndarray:
     return stretched
 
 
-def away_from(picture: np.ndarray, other: np.ndarray, change: float) -> np.ndarray:
+def away_from(picture: np.ndarray, other: np.ndarray | np.float32, change: float) -> np.ndarray:
     moved = np.float32(1 + change) * picture
     moved -= np.float32(change) * other
     return moved.clip(0, 255, out=moved).astype(np.uint8)
