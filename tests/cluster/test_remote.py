@@ -129,7 +129,7 @@ def test_a_wrong_key_or_an_unknown_host_is_refused_at_once(server, new_machine, 
         shutil.copytree(server.folder / ".ssh", ".ssh")
         Path(".ssh/known_hosts").write_text("")
         monkeypatch.setenv("HOME", os.getcwd())
-    with pytest.raises(vivace.VivaceError, match=r"Cannot use.*(Forbidden|Host key is not trusted)") as refusal:
+    with pytest.raises(vivace.VivaceError, match=r"Cannot use.*(PermissionError|Host key is not trusted)") as refusal:
         fit(Text(), server.url)
     assert "wrong-secret" not in str(refusal.value)
 
