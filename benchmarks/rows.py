@@ -34,7 +34,7 @@ ROWS = {
         "--methods channels_last label_smoothing progressive_resizing",
         ("2ep", "8ep"),
         ("--batch-size 64 --lr 0.1", "--batch-size 64 --lr 0.2", "--batch-size 64 --lr 0.2 --shift 2"),
-        {"fast": "3.6ep", "speedrun": "2.3ep"},
+        {"fast": "4.2ep", "speedrun": "2.8ep"},
         seeds=3,
         ablation_seconds=25,
     ),

@@ -8,13 +8,13 @@ WHITENED = 24  # the 12 components of a 2x2 colour patch, with both signs
 def unit(inputs: int, outputs: int, pool: bool) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
     nn.init.dirac_(conv.weight.data[:inputs])  # each layer starts by passing its input on
-    pooling = [nn.MaxPool2d(2, ceil_mode=True)] * pool
+    pooling = [nn.MaxPool2d(2)] * pool
     # Statistics must follow closely, since the weights move fast until the last steps.
     return nn.Sequential(conv, *pooling, nn.BatchNorm2d(outputs, momentum=0.4), nn.GELU())
 
 
 class SprintNet(nn.Module):
-    """Takes normalised pictures (N, 3, H, W) and returns logits (N, num_classes).
+    """Takes normalised pictures (N, 3, H, W) of at least 9 pixels a side, and returns logits (N, num_classes).
 
     The first convolution is frozen: it is meant to be set by the whitening algorithm. `width` is the first stage's
     channels; 32 gives stages of 32, 64 and 64, and 64 gives 64, 256 and 256.
