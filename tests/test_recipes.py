@@ -74,3 +74,9 @@ def test_help_and_the_table_of_recipes_answer_without_importing_torch():
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("--checkpoint-every") == len(lookup.zoo())
     assert all(f"\n{name.removeprefix('recipes.')} " in done.stdout for name in lookup.zoo())
+
+
+def test_a_quiet_run_prints_nothing_up_to_its_exit():
+    command = [sys.executable, "-m", "recipes.convnet_mnist", "--smoke", "--quiet"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

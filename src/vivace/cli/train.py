@@ -1,6 +1,7 @@
 """The command line of a recipe module. Nothing here imports torch until training starts."""
 
 import argparse
+import atexit
 import gc
 import importlib
 import inspect
@@ -136,6 +137,7 @@ def import_trainer() -> None:
         importlib.import_module("vivace.trainer")
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaks
 
 
 def main(argv: Sequence[str] | None = None) -> None:
