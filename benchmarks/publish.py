@@ -3,6 +3,7 @@
 Each table replaces what stands between <!-- NAME --> and <!-- /NAME --> in a page.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 
 from benchmarks.rows import ROWS
-from benchmarks.running import saved
+from benchmarks.running import RESULTS, saved
 from benchmarks.sources import ROOT
 from model_cards.pages import code, table
 from vivace import drawing
@@ -20,7 +21,7 @@ from vivace.comparing import plots
 
 PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", *sorted((ROOT / "model_cards").glob("*.md"))]
 PLOT = ROOT / "docs" / "race.svg"
-BLOCK = re.compile(r"^(<!-- (race|rivals|ablation \w+) -->\n).*?^(<!-- /\2 -->)$", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^(<!-- (race|rivals|baselines|accuracies|ablation \w+) -->\n).*?^(<!-- /\2 -->)$", re.MULTILINE | re.DOTALL)
 
 
 def races() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -62,6 +63,25 @@ def rivals_table() -> str:
     return table(["Row", "Rival", "Lengths", "Trials and their scores"], rows)
 
 
+def baselines_table() -> str:
+    rows = []
+    for name, row in ROWS.items():
+        if found := saved("baselines", name):
+            times = [f"{1000 * found[side]:.0f}" for side in ("vivace", "composer")]
+            rows.append([row.title, str(found["batch"]), *times])
+    return table(["Work", "Batch", "Our baseline, ms a step", "Composer"], rows)
+
+
+def accuracies_table() -> str:
+    rows = []
+    for path in sorted((RESULTS / "limits").glob("9*.json")):
+        found = json.loads(path.read_text())
+        for run in found["runs"]:
+            figures = [f"{run['accuracy']:.2%}", f"{run['seconds'] / 60:.1f}", found["hardware"]["cpu_capability"]]
+            rows.append([f"{path.stem.partition('-')[0]}%", code(run["command"]), *figures])
+    return table(["Aim", "Variant", "Test accuracy", "Minutes", "CPU"], rows)
+
+
 def shown(score: float | None) -> str:
     return "diverged" if score is None else f"{score:.3f}"
 
@@ -81,10 +101,13 @@ def ablation_table(name: str) -> str:
     return f"{method}\n\n{table(['Version', *columns], rows)}"
 
 
+TABLES = {"race": race_table, "rivals": rivals_table, "baselines": baselines_table, "accuracies": accuracies_table}
+
+
 def fresh(page: Path) -> str:
     def filled(match: re.Match[str]) -> str:
         kind, _, name = match[2].partition(" ")
-        text = ablation_table(name) if name else {"race": race_table, "rivals": rivals_table}[kind]()
+        text = ablation_table(name) if name else TABLES[kind]()
         return f"{match[1]}{text}\n{match[3]}"
 
     return BLOCK.sub(filled, page.read_text(encoding="utf-8"))
