@@ -36,7 +36,7 @@ ROWS = {
         ("--batch-size 64 --lr 0.1", "--batch-size 64 --lr 0.2", "--batch-size 64 --lr 0.2 --shift 2"),
         {"fast": "4.2ep", "speedrun": "2.8ep"},
         seeds=3,
-        ablation_seconds=90,
+        ablation_seconds=70,
     ),
     "gpt2": Row(
         "GPT-2 nano, python-docs",

@@ -52,7 +52,7 @@ def speedrun() -> ImageRecipe:
 @vivace.variant
 def speedrun94() -> ImageRecipe:
     """As speedrun, but as wide as the published record for 94%."""
-    return replace(speedrun(), width=64, duration="20ep")
+    return replace(speedrun(), width=64, duration="28ep")
 
 
 if __name__ == "__main__":
