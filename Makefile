@@ -9,7 +9,7 @@ BARE = PYTHONPATH=$(CURDIR):$(CURDIR)/src:$(CURDIR)/.bench/site
 
 demo: .venv/.base  ## Race ResNet-50's baseline and fast recipes on handwritten digits, and write the report.
 	$(BIN)/vivace compare recipes.resnet50_imagenet:baseline "recipes.resnet50_imagenet:fast --duration 3ep" \
-		--duration 8ep --lengths 0.25 1 --out runs/demo
+		--duration 4ep --lengths 0.25 1 --out runs/demo
 
 test: .venv/.all  ## Needs no network and no data.
 	$(PYTEST) -m "not real and not long"

@@ -21,7 +21,7 @@ from vivace.machine import find_machine
 
 # Runs are tried in this order until one reaches the accuracy.
 ATTEMPTS = {
-    "90": ("speedrun --duration 10ep", "speedrun --duration 16ep", "speedrun94 --duration 4ep"),
+    "90": tuple(f"speedrun94 --duration {epochs}ep" for epochs in (3, 4, 6)),
     "94": ("speedrun94",),
 }
 

@@ -55,7 +55,7 @@ def train_vivace(case: Case, data: str, watch: Stopwatch) -> None:
 
     with tempfile.TemporaryDirectory() as out, contextlib.suppress(InterruptedError):
         options = {"precision": "fp32", "microbatch": case.batch, "quiet": True, "eval_every": "99ep"}
-        vivace.Trainer(recipe_for(case), data, callbacks=[watch], out=out, **options).fit()
+        vivace.Trainer(recipe_for(case), data, callbacks=[watch], out=out, winograd=False, **options).fit()
 
 
 def train_composer(case: Case, data: str, watch: Stopwatch, channels_last: bool, workers: int) -> None:
