@@ -21,7 +21,9 @@ from vivace.comparing import plots
 
 PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", *sorted((ROOT / "model_cards").glob("*.md"))]
 PLOT = ROOT / "docs" / "race.svg"
-BLOCK = re.compile(r"^(<!-- (race|rivals|baselines|accuracies|ablation \w+) -->\n).*?^(<!-- /\2 -->)$", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(
+    r"^(<!-- (race|rivals|baselines|accuracies|ablation \w+) -->\n).*?^(<!-- /\2 -->)$", re.MULTILINE | re.DOTALL
+)
 
 
 def races() -> Iterator[tuple[str, dict[str, Any]]]:
