@@ -50,7 +50,7 @@ wheels: .venv/.base  ## What bench-gpu needs on a machine that has torch and tim
 bench-gpu:  ## The GPU tests and rows, with this machine's own torch. Run `make wheels` first if it has no network.
 	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target .bench/site \
 		$(if $(wildcard .wheels),--no-index --find-links .wheels) --requirement benchmarks/offline.txt
-	-$(BARE) $(PYTHON) -m pytest -q --numprocesses 6 -m gpu $$(grep -rl mark.gpu tests --include "*.py")
+	-$(BARE) $(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 10 -m gpu $$(grep -rl mark.gpu tests --include "*.py")
 	$(BARE) $(PYTHON) -m benchmarks.gpu
 
 peers: .venv-peers/.ready  ## Composer and Lightning, for benchmarks/.

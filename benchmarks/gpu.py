@@ -114,7 +114,7 @@ def gpt2_row(ours: bool, args: argparse.Namespace) -> dict[str, Any]:
     else:
         more = {} if args.tiny else {"device_train_microbatch_size": 32, "compile_config": {}}
         watch = train_composer(recipe, data, ["gradient_clipping"], 0, **more)
-    found = {"samples_per_second": batch / statistics.mean(watch.steps()[2:])}
+    found = {"samples_per_second": batch / statistics.mean(watch.steps()[2:]), "step_seconds": watch.steps()}
     if peak := flops.published_peak(find_machine().device, "bf16"):
         # As the PaLM paper counts them (Chowdhery et al. 2022, appendix B).
         weights = 12 * config.layers * config.width**2 + config.vocab_size * config.width

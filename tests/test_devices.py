@@ -82,6 +82,8 @@ def test_each_variant_starts_as_on_a_cpu_and_no_step_waits(name, monkeypatch):
 def test_updates_give_the_losses_of_a_cpu(module, variant, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr("vivace.optim.muon.fastest_dtype", lambda device: torch.float32)
+    # The two loaders round differently when they resize, and whitening magnifies that.
+    monkeypatch.setattr("vivace.loader.overlaps", lambda device: True)
     monkeypatch.setattr(torch.nn.Dropout, "forward", lambda layer, x: x)
     for device in ("cpu", "cuda"):
         Path(device).mkdir()
